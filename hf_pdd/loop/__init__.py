@@ -1,0 +1,1 @@
+"""Fitting rounds of changing length into `Trainer`."""

@@ -1,0 +1,1 @@
+"""Model cards, figures and uploads."""

@@ -1,0 +1,1 @@
+"""A recipe's settings, command line and run."""

@@ -1,0 +1,1 @@
+"""Image sources, decoding, augmentation and timm models."""
