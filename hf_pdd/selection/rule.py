@@ -1,0 +1,83 @@
+"""The interface between a rule and the loop that it steers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Observations:
+    """What a rule knows when a round ends. Arrays are read-only, and hold each row's latest value."""
+
+    round: int
+    """The round that just ended, from 1."""
+    rounds: int
+    """The most rounds that will run."""
+    labels: np.ndarray | None
+    """Each row's class; -1 if it has none or was never seen. `None` where a row can hold several classes."""
+    predictions: np.ndarray | None
+    """Each row's predicted class; -1 if unknown. `None` where `labels` is."""
+    losses: np.ndarray
+    """Each row's cross-entropy; NaN if unknown."""
+    confidences: np.ndarray
+    """The probability that the model gave its own prediction; 0 if unknown."""
+    doubts: np.ndarray
+    """A running mean of each row's doubt, from 0 (sure and right) to 1 (wrong, or unknown)."""
+    members: tuple[np.ndarray, np.ndarray]
+    """Rows and classes, in pairs: row `members[0][i]` holds class `members[1][i]`. For every task."""
+    scores: np.ndarray
+    """Each class's score, F1 by default."""
+    class_sizes: np.ndarray
+    """Rows of each class."""
+    rng: np.random.Generator
+    """Seeded by the run's seed and the round. Draw from it alone, and runs repeat and resume exactly."""
+    memory: dict[str, np.ndarray]
+    """The rule's own arrays. They last from round to round and are saved in checkpoints."""
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.doubts)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A rule's decision about the next round."""
+
+    rows: np.ndarray
+    """The rows to train on, each once, in any order. No rows ends the run."""
+    weights: np.ndarray | None = None
+    """A factor on each of those rows' gradients; `None` for 1."""
+    learned_classes: Sequence[int] | np.ndarray = ()
+    """Reported in the history and the logs."""
+
+    @classmethod
+    def stop(cls, learned_classes: Sequence[int] | np.ndarray = ()) -> "Selection":
+        return cls(np.empty(0, np.int64), learned_classes=learned_classes)
+
+
+class Rule(ABC):
+    """Chooses each round's rows. Keep state in `Observations.memory`, not on the instance."""
+
+    weighted: ClassVar[bool] = False
+    """Whether `select` returns weights. If so, the first step checks that they can reach the gradient."""
+    scores_from_round: ClassVar[bool] = False
+    """Score classes on the round's own rows, instead of on every row's latest prediction."""
+
+    @property
+    def full_rounds(self) -> int:
+        """How many rounds pass before the rule can drop a row."""
+        return 1
+
+    @abstractmethod
+    def select(self, seen: Observations) -> Selection:
+        """Decide the next round. Also called after the last one, for `learned_classes`."""
+
+
+class KeepAll(Rule):
+    """`rule="none"`: train on every row, and only observe."""
+
+    def select(self, seen: Observations) -> Selection:
+        return Selection(np.arange(seen.num_rows))
