@@ -1,0 +1,72 @@
+"""Augmenting and normalising a batch of uint8 images on the device that holds it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from timm.data.random_erasing import RandomErasing
+from torchvision.transforms import v2
+
+from .batches import IGNORED
+
+
+@dataclass(frozen=True)
+class BatchTransform:
+    """Turns a uint8 batch into a network's input."""
+
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    """One value for each input channel of the network. Grey images are repeated to fill them."""
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    shift: int = 0
+    """Move each training image by up to this many pixels each way, mirroring its border."""
+    flip: bool = False
+    """Mirror half of the training images."""
+    erase: float = 0.0
+    """The probability that a training image has a random rectangle erased."""
+    mixup: float = 0.0
+    """Mixup's alpha; 0 turns it off."""
+    cutmix: float = 0.0
+    """CutMix's alpha; 0 turns it off."""
+    channels_last: bool = False
+
+    def __call__(self, images: torch.Tensor, training: bool = False) -> torch.Tensor:
+        if training and (self.shift or self.flip):
+            images = shift_and_flip(images, self.shift, self.flip)
+        scale, offset = _scale_and_offset(self.mean, self.std, images.device)
+        images = torch.addcmul(offset, images.float(), scale)
+        if training and self.erase:
+            images = RandomErasing(self.erase, mode="pixel", device=images.device)(images)
+        return images.contiguous(memory_format=torch.channels_last) if self.channels_last else images
+
+    def mix(self, images: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Blend each row with its neighbour, by Mixup or CutMix. Return the images and their soft targets."""
+        ignored = (labels == IGNORED).unsqueeze(1)
+        targets = F.one_hot(labels.clamp(min=0), classes).float().masked_fill(ignored, 0)
+        blends = [blend(alpha=alpha) for blend, alpha in ((v2.MixUp, self.mixup), (v2.CutMix, self.cutmix)) if alpha]
+        images, targets = v2.RandomChoice(blends)(images, targets)
+        return images, targets.masked_fill(ignored, 0)
+
+
+def shift_and_flip(images: torch.Tensor, shift: int, flip: bool) -> torch.Tensor:
+    """Give each image its own random shift and flip, in one gather."""
+    count, channels, height, width = images.shape
+    views = _views(height, width, shift, flip, images.device)
+    index = views.index_select(0, torch.randint(len(views), (count,), device=images.device))
+    return images.flatten(2).gather(2, index.unsqueeze(1).expand(-1, channels, -1)).view(images.shape)
+
+
+@lru_cache(maxsize=4)
+def _views(height: int, width: int, shift: int, flip: bool, device: torch.device) -> torch.Tensor:
+    """For every possible shift and flip, the position that each output pixel is read from."""
+    positions = F.pad(torch.arange(height * width).view(1, height, width), (shift,) * 4, mode="reflect")[0]
+    views = positions.unfold(0, height, 1).unfold(1, width, 1).flatten(0, 1)
+    return (torch.cat([views, views.flip(-1)]) if flip else views).flatten(1).to(device)
+
+
+@lru_cache(maxsize=4)
+def _scale_and_offset(
+    mean: tuple[float, ...], std: tuple[float, ...], device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    centre, spread = (torch.tensor(values, device=device).view(-1, 1, 1) for values in (mean, std))
+    return 1 / (255 * spread), -centre / spread
