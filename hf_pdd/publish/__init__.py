@@ -1,1 +1,1 @@
-"""Model cards, figures and uploads."""
+"""Model cards, figures, reports and uploads. Only `hub`, `facts` and `loadable` import transformers."""

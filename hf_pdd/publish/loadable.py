@@ -1,0 +1,75 @@
+"""What a model must carry so that `pipeline` and timm load it without hf_pdd."""
+
+import warnings
+from typing import Any
+
+_TIMM_PREFIX = "timm_model."
+_TIMM_KEYS = ("input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
+_PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
+
+
+def name_classes(model: Any, names: list[str]) -> None:
+    """Replace a config's `LABEL_0`, `LABEL_1`, … by the data set's class names."""
+    config = getattr(model, "config", None)
+    unnamed = {c: f"LABEL_{c}" for c in range(len(names))}
+    numbered = names == [str(c) for c in range(len(names))]
+    if config is not None and getattr(config, "id2label", None) == unnamed and not numbered:
+        config.id2label = dict(enumerate(names))
+        config.label2id = {name: c for c, name in enumerate(names)}
+
+
+def is_timm(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    return getattr(config, "model_type", None) == "timm_wrapper" and not is_peft(model)
+
+
+def is_peft(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def timm_state_dict(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """timm rejects the wrapper's key prefix, while transformers loads the weights with or without it."""
+    return {key.removeprefix(_TIMM_PREFIX): value for key, value in state_dict.items()}
+
+
+def complete_timm_config(model: Any, processor: Any) -> None:
+    """Put the class names and the preprocessing where both libraries look for them: in `config.json`."""
+    config = model.config
+    # A pretrained config keeps its old names under this key, and they would win over `id2label`.
+    config.label_names = [config.id2label[c] for c in range(config.num_labels)]
+    stored = getattr(config, "pretrained_cfg", None)
+    used = _preprocessing(processor)
+    if not stored:
+        default = model.timm_model.pretrained_cfg
+        stored = {key: default[key] for key in (*_TIMM_KEYS, "first_conv", "classifier") if key in default}
+        if not used:
+            warnings.warn(
+                f"The model is saved with timm's default preprocessing for {config.architecture}. If training used "
+                "another, pass `processing_class=TimmWrapperImageProcessor(pretrained_cfg={...})` to the trainer.",
+                stacklevel=2,
+            )
+    if used:
+        stored = {key: value for key, value in stored.items() if not key.startswith("test_")} | used
+    config.pretrained_cfg = stored
+
+
+def _preprocessing(processor: Any) -> dict[str, Any]:
+    """An image processor's settings in timm's terms."""
+    if hasattr(processor, "data_config"):
+        return dict(processor.data_config)
+    if not hasattr(processor, "image_mean"):
+        return {}
+    settings = processor.to_dict()
+    size = settings["size"]
+    crop = settings["crop_size"] if settings.get("do_center_crop") else size
+    height, width = (crop.get(side) or crop["shortest_edge"] for side in ("height", "width"))
+    resized = size.get("height") or size["shortest_edge"]
+    normalize = settings.get("do_normalize")
+    return {
+        "input_size": (3, height, width),
+        "interpolation": _PIL_FILTERS[int(settings["resample"])],
+        "crop_pct": settings.get("crop_pct") or height / resized,
+        "crop_mode": "squash" if size.get("height") else "center",
+        "mean": settings["image_mean"] if normalize else (0.0, 0.0, 0.0),
+        "std": settings["image_std"] if normalize else (1.0, 1.0, 1.0),
+    }

@@ -1,0 +1,125 @@
+"""The text of `hf-pdd report`, made from saved histories alone."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ..selection.history import History
+from ..selection.paper import PaperRule
+from . import summary
+from .thresholds import replay
+
+_MOST_ROUNDS = 12
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
+    return "\n".join("  " + "  ".join(line).rstrip() for line in padded)
+
+
+def _shown_rounds(history: History) -> list[int]:
+    """Indices of evenly spaced rounds, the first and the last among them."""
+    return np.linspace(0, len(history) - 1, min(len(history), _MOST_ROUNDS)).round().astype(int).tolist()
+
+
+def describe(name: str, history: History, classes: int) -> str:
+    """One run: its cost, its rounds, and the scores of its `classes` hardest classes."""
+    settings = ", ".join(f"{key}={value}" for key, value in history.settings.items() if value is not None)
+    title = f"{summary.one_line(name, 200)}{'' if history.finished else ' (unfinished)'}"
+    head = f"{title}\n  {summary.one_line(settings, 400)}"
+    if not history:
+        return f"{head}\n  No round has ended yet."
+    shown, order, score = _shown_rounds(history), summary.hardest_first(history), summary.score_name(history)
+    records = [history[index] for index in shown]
+    rounds = [
+        [
+            str(record.round),
+            f"{record.datapoints:,}",
+            f"{record.datapoints / max(history.round_datapoints, 1):.0%}",
+            "-" if record.loss is None else f"{record.loss:.4f}",
+            f"{np.take(record.scores, order).mean():.3f}" if len(order) else "-",
+            f"{len(record.learned_classes)}/{len(order)}",
+        ]
+        for record in records
+    ]
+    kept = summary.shares_kept(history).mean(axis=0)
+    by_class = [
+        [summary.one_line(history.class_names[c], 28), *(f"{r.scores[c]:.2f}" for r in records), f"{kept[c]:.0%}"]
+        for c in order[:classes]
+    ]
+    part = f" ({classes} of {len(order):,}; --classes shows more)" if classes < len(order) else ""
+    return "\n\n".join(
+        [
+            f"{head}\n  {summary.cost_sentence(history)}",
+            _table(["Round", "Datapoints", "Share", "Loss", f"Mean {score}", "Learned"], rounds),
+            f"{score} by round on the training rows, hardest class first{part}",
+            _table(["Class", *(str(record.round) for record in records), "Kept"], by_class),
+        ]
+    )
+
+
+def paper_rule(history: History, **given: float | int | None) -> PaperRule:
+    """The paper's rule with the settings given, else the run's own if it used that rule, else the defaults."""
+    own = history.settings if summary.rule_name(history) == "paper" else {}
+    values = {name: own.get(name) if value is None else value for name, value in given.items()}
+    return PaperRule(**{name: value for name, value in values.items() if value is not None})
+
+
+def estimates(history: History, rule: PaperRule, thresholds: Sequence[float]) -> str:
+    """What `rule` would have spent at each threshold, over the rounds that this run has."""
+    full = max(summary.datapoints_to_date(history), 1)
+    rows = []
+    for threshold in thresholds:
+        estimate = replay(history, replace(rule, threshold=threshold))
+        rows.append(
+            [
+                f"{threshold:g}",
+                f"{estimate.datapoints:,}",
+                f"{1 - estimate.datapoints / full:.0%}",
+                f"{estimate.classes_passed}/{np.count_nonzero(history.class_sizes)}",
+                f"round {estimate.rounds}" if estimate.stopped else "-",
+            ]
+        )
+    notes = ["This replays the scores above. A real run's scores differ, and the estimate says nothing of accuracy."]
+    if summary.rule_name(history) != "none":
+        notes.append('A run with rule="none" gives a better estimate, since thinning changes the scores.')
+    if history[-1].round <= rule.full_rounds:
+        notes.append(f"Nothing is thinned before round {rule.full_rounds + 1}: try a lower --warmup_rounds.")
+    return "\n\n".join(
+        [
+            f"Estimate for the paper's rule over these {len(history)} rounds "
+            f"(residue={rule.residue:g}, warmup_rounds={rule.warmup_rounds})",
+            _table(["Threshold", "Datapoints", "Saved", "Passed", "Stops after"], rows),
+            "\n".join(f"  {note}" for note in notes),
+        ]
+    )
+
+
+def _evaluation(run_dir: str) -> dict[str, float]:
+    path = Path(run_dir, "all_results.json")
+    results = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+    return {key: results[key] for key in ("eval_accuracy", "eval_f1", "eval_loss") if key in results}
+
+
+def compare(histories: Mapping[str, History]) -> str:
+    """One line a run, with its evaluation if it saved one in `all_results.json`."""
+    results = {name: _evaluation(name) for name in histories}
+    metrics = list(dict.fromkeys(key for found in results.values() for key in found))
+    rows = [
+        [
+            summary.one_line(name, 60) + ("" if history.finished else " (unfinished)"),
+            summary.one_line(summary.rule_name(history), 30),
+            str(len(history)),
+            f"{history.datapoints:,}",
+            f"{summary.share_spent(history):.1%}",
+            *(f"{results[name][key]:.4f}" if key in results[name] else "-" for key in metrics),
+        ]
+        for name, history in histories.items()
+    ]
+    return _table(["Run", "Rule", "Rounds", "Datapoints", "Of a full run", *metrics], rows)

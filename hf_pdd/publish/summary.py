@@ -1,0 +1,64 @@
+"""The numbers and phrases that the card and the report share."""
+
+import numpy as np
+
+from ..selection.history import History
+
+
+def rule_name(history: History) -> str:
+    return str(history.settings.get("rule", "custom"))
+
+
+def score_name(history: History) -> str:
+    metric = str(history.settings.get("metric") or "f1")
+    return {"f1": "F1", "iou": "IoU"}.get(metric, metric)
+
+
+def datapoints_to_date(history: History) -> int:
+    """What a full run would have spent in as many rounds."""
+    return min(history.full_datapoints, history.earlier_datapoints + len(history) * history.round_datapoints)
+
+
+def baseline_datapoints(history: History) -> int:
+    """What to set the run against. An unfinished run has not saved the rounds that it has yet to run."""
+    return history.full_datapoints if history.finished else datapoints_to_date(history)
+
+
+def share_spent(history: History) -> float:
+    return history.datapoints / max(baseline_datapoints(history), 1)
+
+
+def cost_sentence(history: History) -> str:
+    rounds = f"{len(history)} round{'s' * (len(history) != 1)}"
+    share = share_spent(history)
+    saving = f", {1 / share:.2f}× fewer" if 0 < share < 0.995 else ""
+    against = "in a full run" if history.finished else "in a full run up to the same round"
+    return (
+        f"{history.datapoints:,} datapoints in {rounds}, against {baseline_datapoints(history):,} {against} "
+        f"({share:.1%}{saving})"
+    )
+
+
+def shares_kept(history: History) -> np.ndarray:
+    """Round × class: the share of each class's rows that was trained on. NaN for a class without rows."""
+    sizes = np.array(history.class_sizes, dtype=float)
+    return np.array([record.class_rows for record in history]) / np.where(sizes > 0, sizes, np.nan)
+
+
+def hardest_first(history: History) -> np.ndarray:
+    """Ids of the classes that have rows, by their latest score."""
+    present = np.flatnonzero(history.class_sizes)
+    return present[np.argsort(np.take(history[-1].scores, present), kind="stable")]
+
+
+def hardest_classes(history: History, count: int) -> list[tuple[str, float, int, float]]:
+    """Name, latest score, rows and mean share kept of the weakest classes."""
+    kept, scores = shares_kept(history).mean(axis=0), history[-1].scores
+    weakest = hardest_first(history)[:count]
+    return [(history.class_names[c], scores[c], history.class_sizes[c], float(kept[c])) for c in weakest]
+
+
+def one_line(text: object, width: int = 80) -> str:
+    """Text without line breaks or control characters, cut to `width`."""
+    line = "".join(char if char.isprintable() else " " for char in str(text))
+    return line if len(line) <= width else line[: width - 1] + "…"
