@@ -51,17 +51,22 @@ class BatchTransform:
 def shift_and_flip(images: torch.Tensor, shift: int, flip: bool) -> torch.Tensor:
     """Give each image its own random shift and flip, in one gather."""
     count, channels, height, width = images.shape
-    views = _views(height, width, shift, flip, images.device)
-    index = views.index_select(0, torch.randint(len(views), (count,), device=images.device))
-    return images.flatten(2).gather(2, index.unsqueeze(1).expand(-1, channels, -1)).view(images.shape)
+    ys = _draw_positions(count, height, shift, False, images.device)
+    xs = _draw_positions(count, width, shift, flip, images.device)
+    index = ((ys * width).unsqueeze(2) + xs.unsqueeze(1)).view(count, 1, -1)
+    return images.flatten(2).gather(2, index.expand(-1, channels, -1)).view(images.shape)
+
+
+def _draw_positions(count: int, length: int, shift: int, flip: bool, device: torch.device) -> torch.Tensor:
+    """For each image, where each position along one axis is read from."""
+    choices = _positions(length, shift, flip, device)
+    return choices.index_select(0, torch.randint(len(choices), (count,), device=device))
 
 
 @lru_cache(maxsize=4)
-def _views(height: int, width: int, shift: int, flip: bool, device: torch.device) -> torch.Tensor:
-    """For every possible shift and flip, the position that each output pixel is read from."""
-    positions = F.pad(torch.arange(height * width).view(1, height, width), (shift,) * 4, mode="reflect")[0]
-    views = positions.unfold(0, height, 1).unfold(1, width, 1).flatten(0, 1)
-    return (torch.cat([views, views.flip(-1)]) if flip else views).flatten(1).to(device)
+def _positions(length: int, shift: int, flip: bool, device: torch.device) -> torch.Tensor:
+    shifted = F.pad(torch.arange(length).unsqueeze(0), (shift, shift), mode="reflect")[0].unfold(0, length, 1)
+    return (torch.cat([shifted, shifted.flip(1)]) if flip else shifted).contiguous().to(device)
 
 
 @lru_cache(maxsize=4)

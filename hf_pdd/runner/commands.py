@@ -1,0 +1,62 @@
+"""What `hf-pdd train`, `hf-pdd compare` and a recipe file run."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from accelerate import PartialState
+from transformers import TrainingArguments
+
+from .compare import Results, compare_arms, comparison_table
+from .flags import FlagParser
+from .recipe import Recipe
+from .run import Run, prepare
+from .settings import Settings
+
+COMPARISON_NAME = "comparison.md"
+
+
+def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
+    """Run a recipe with the flags in `argv`, by default the program's own."""
+    with _command_line():
+        run = Run(Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv))
+    results = run.train()
+    if run.trainer.is_world_process_zero():
+        skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
+        print(f"Accuracy {results['eval_accuracy']:.2%}.{skipped} The model is in {run.settings.output_dir}.")
+    return results
+
+
+def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
+    """Run a recipe in full, with PDD, and shortened to PDD's cost. Print one table."""
+    with _command_line():
+        parser = FlagParser(recipe, "compare")
+        parser.add_argument("--seeds", type=int, nargs="+", help="Repeat all three runs with each of these seeds.")
+        given = {"output_dir": f"runs/{recipe.name}-compare"} | parser.read(argv)
+        seeds = given.pop("seeds", None)
+        settings = Settings(recipe, **given)
+        if refused := [name for name in ("push_to_hub", "resume_from_checkpoint") if settings.values.get(name)]:
+            raise ValueError(f"compare makes several runs, so it does not take --{refused[0]}.")
+        workload = prepare(settings)
+    with _command_line((FileExistsError,)):
+        results = compare_arms(settings, workload, seeds or [settings.values.get("seed", TrainingArguments.seed)])
+    if PartialState().is_main_process:
+        table = comparison_table(results)
+        (settings.output_dir / COMPARISON_NAME).write_text(table, encoding="utf-8")
+        print(f"\n{table}")
+    return results
+
+
+@contextmanager
+def _command_line(mistakes: tuple[type[Exception], ...] = (ValueError, OSError)) -> Iterator[None]:
+    """Show the runner's messages, and end with a message, not a traceback, where the input is at fault."""
+    logger = logging.getLogger(__package__)
+    if not logger.hasHandlers():
+        logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    except mistakes as error:
+        raise SystemExit(f"error: {error}") from error

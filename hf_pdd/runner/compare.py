@@ -1,0 +1,73 @@
+"""What PDD is worth on some data: a full run, PDD, and a plain run of PDD's cost."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from ..config import PDDConfig
+from . import output
+from .run import Run
+from .settings import Settings
+from .workload import Workload
+
+Results = dict[str, Any]
+ARMS = {"full": "Full run", "control": "Control (shorter schedule)", "pdd": "PDD"}
+
+
+def run_once(settings: Settings, workload: Workload, plain: bool = False) -> Results:
+    """Run, unless the folder already holds this run's results."""
+    return output.finished_results(settings) or Run(settings, workload, plain).train()
+
+
+def without_pdd(settings: Settings) -> Settings:
+    return settings.but(**{field.name: None for field in fields(PDDConfig)} | {"rule": "none"})
+
+
+def control_of(full: Settings, full_results: Results, datapoints: int) -> Settings:
+    """The full run's settings, with its whole schedule squeezed into `datapoints`."""
+    share = datapoints / full_results["datapoints"]
+    changes: dict[str, Any] = {"max_steps": math.ceil(share * full_results["steps"])}
+    if (warmup := full.values.get("warmup_steps") or 0) >= 1:  # below 1 it is a share already
+        changes["warmup_steps"] = math.ceil(share * warmup)
+    return full.but(**changes)
+
+
+def compare_arms(settings: Settings, workload: Workload, seeds: Sequence[int]) -> dict[str, list[Results]]:
+    """Each arm's results, seed by seed. The runs go into subfolders of `output_dir`."""
+    if not settings.values.get("load_best_model_at_end") and "eval_strategy" not in settings.given:
+        # The arms have different numbers of rounds, so evaluating after each would skew their times.
+        settings = settings.but(eval_strategy="no")
+    results: dict[str, list[Results]] = {arm: [] for arm in ARMS}
+    for seed in seeds:
+        arms = {arm: settings.but(seed=seed, output_dir=str(settings.output_dir / f"{arm}-{seed}")) for arm in ARMS}
+        pdd = run_once(arms["pdd"], workload)
+        full = run_once(without_pdd(arms["full"]), workload, plain=True)
+        control = run_once(control_of(without_pdd(arms["control"]), full, pdd["datapoints"]), workload, plain=True)
+        for arm, result in (("full", full), ("control", control), ("pdd", pdd)):
+            results[arm].append(result)
+    return results
+
+
+def comparison_table(results: dict[str, list[Results]]) -> str:
+    def mean(arm: str, name: str) -> float:
+        return statistics.fmean(run[name] for run in results[arm])
+
+    rows = []
+    for arm, runs in results.items():
+        accuracy = f"{100 * mean(arm, 'eval_accuracy'):.2f}%"
+        if len(runs) > 1:
+            accuracy += f" ± {100 * statistics.stdev(run['eval_accuracy'] for run in runs):.2f}"
+        share = mean(arm, "datapoints") / mean("full", "datapoints")
+        # A resumed run knows only the time since it resumed.
+        time = "interrupted" if any(run["resumed"] for run in runs) else f"{mean(arm, 'train_runtime'):,.1f} s"
+        rows.append([ARMS[arm], accuracy, f"{mean(arm, 'datapoints'):,.0f}", f"{share:.0%}", time])
+    return markdown_table(["Run", "Accuracy", "Datapoints", "Of a full run", "Time"], rows)
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Padded, so that it also reads well in a terminal."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)

@@ -1,0 +1,150 @@
+"""One run, from its settings to its saved model."""
+
+import logging
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import Trainer, set_seed
+
+from ..trainer import PDDTrainer
+from ..vision.batches import IGNORED
+from . import output
+from .images import prepare_images
+from .options import ImageOptions, Options, TextOptions
+from .settings import Settings, global_batch_size
+from .sources import hub_id
+from .text import prepare_text
+from .workload import Workload
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(settings: Settings) -> Workload:
+    """Load the data and find the model that the settings name."""
+    options = settings.options
+    if isinstance(options, ImageOptions):
+        return prepare_images(options)
+    assert isinstance(options, TextOptions)
+    return prepare_text(options)
+
+
+class Run:
+    """Building one checks the settings and makes the trainer; `train` does the rest.
+
+    With `plain`, the trainer is transformers' own, on the same data path.
+    """
+
+    def __init__(self, settings: Settings, workload: Workload | None = None, plain: bool = False) -> None:
+        self.settings, self.plain = settings, plain
+        self.checkpoint = output.checkpoint_to_resume(settings)
+        self.workload = workload = workload or prepare(settings)
+        args = settings.training_arguments(workload.fallbacks)
+        set_seed(args.seed)
+        base = Trainer if plain else PDDTrainer
+        self.trainer = type(base.__name__, (_OptimizerMixin, *workload.mixins, base), {"options": settings.options})(
+            model=workload.build_model(workload.class_names),
+            args=args,
+            train_dataset=workload.train,
+            eval_dataset=workload.eval,
+            compute_metrics=_accuracy,
+            preprocess_logits_for_metrics=_top_five,
+            **workload.trainer_keywords,
+            **({} if plain else {"pdd_config": settings.pdd_config}),
+        )
+
+    def train(self) -> dict[str, Any]:
+        """Train, evaluate and save. Return what `all_results.json` holds."""
+        trainer, workload, args = self.trainer, self.workload, self.trainer.args
+        trainer.accelerator.wait_for_everyone()  # each process has read the folder as it was
+        if args.should_save:
+            output.start(self.settings, resuming=bool(self.checkpoint))
+        if args.should_log:
+            logger.info(
+                f"{len(workload.train):,} training rows, {len(workload.eval):,} evaluation rows and "
+                f"{len(workload.class_names):,} classes, on {args.world_size} × {args.device.type}."
+                + (f" Resuming from {self.checkpoint}." if self.checkpoint else "")
+            )
+        results = trainer.train(resume_from_checkpoint=self.checkpoint).metrics
+        results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
+        results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
+        if workload.unreadable:
+            seen = trainer.accelerator.reduce(torch.cat(workload.unreadable).int().to(args.device))
+            results["skipped_images"] = int(seen.count_nonzero())
+        self._save(results)
+        return results
+
+    def _evaluation(self) -> dict[str, Any]:
+        state = self.trainer.state
+        latest = [log for log in state.log_history if log["step"] == state.global_step and "eval_accuracy" in log]
+        if latest and not self.trainer.args.load_best_model_at_end:
+            return {name: value for name, value in latest[-1].items() if name.startswith("eval_")}
+        return self.trainer.evaluate()
+
+    def _plain_datapoints(self) -> int:
+        """Counted as PDD counts them: with the rows that pad the last batch of several processes."""
+        args, rows = self.trainer.args, len(self.workload.train)
+        batch = args.train_batch_size * args.world_size
+        batches = rows // batch if args.dataloader_drop_last else -(-rows // batch)
+        if args.dataloader_drop_last or args.world_size > 1:
+            rows = batches * batch
+        rounds, steps = divmod(self.trainer.state.global_step, -(-batches // args.gradient_accumulation_steps))
+        return rounds * rows + steps * global_batch_size(args)
+
+    def _save(self, results: dict[str, Any]) -> None:
+        trainer, args = self.trainer, self.trainer.args
+        dataset = str(self.settings.options.dataset)
+        card = {
+            "dataset": dataset,
+            "dataset_tags": hub_id(dataset),
+            "finetuned_from": self.workload.finetuned_from,
+            "tasks": self.workload.task,
+            "command": self.settings.command(),
+        }
+        # Otherwise this would push too, before there is a card. The upload comes last: it may fail.
+        trainer.save_model(_internal_call=True)
+        if args.should_save:
+            output.finish(self.settings.output_dir, results)
+        if args.push_to_hub:
+            trainer.push_to_hub(**card)
+        elif not self.plain:
+            trainer.create_model_card(**card)
+
+
+class _OptimizerMixin(_Base):
+    options: Options
+
+    def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
+        # By shape: Trainer goes by name, and so decays BatchNorm's scales.
+        network = getattr(model, "timm_model", None)
+        spared = {f"timm_model.{name}" for name in getattr(network, "no_weight_decay", set)()}
+        return [
+            name
+            for name, parameter in model.named_parameters()
+            if self.options.decay_norms or (parameter.ndim > 1 and name not in spared)
+        ]
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        if not (stages := self.options.lr_stages):
+            return super().create_scheduler(num_training_steps, optimizer)
+        warmup = self.args.get_warmup_steps(num_training_steps)
+
+        def factor(step: float) -> float:
+            return step / warmup if step < warmup else 0.1 ** min(step * stages // num_training_steps, stages - 1)
+
+        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
+        return self.lr_scheduler
+
+
+def _top_five(logits: Any, labels: torch.Tensor) -> torch.Tensor:
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    return logits.topk(min(5, logits.shape[-1])).indices
+
+
+def _accuracy(prediction: Any) -> dict[str, float]:
+    hits = (prediction.predictions == prediction.label_ids[:, None])[prediction.label_ids != IGNORED]
+    return {"accuracy": float(hits[:, 0].mean()), "top5_accuracy": float(hits.any(axis=1).mean())}

@@ -1,0 +1,109 @@
+"""A run's settings: the user's, laid over a recipe's."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from ..config import PDDConfig
+from .flags import FlagParser, did_you_mean
+from .recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+COMMON = {
+    "eval_strategy": "epoch",
+    "logging_strategy": "epoch",
+    "save_strategy": "epoch",
+    "save_total_limit": 2,
+    "logging_nan_inf_filter": False,  # it waits for the device at every step
+    "ddp_find_unused_parameters": False,
+}
+# A recipe's value on the right belongs to its value on the left, and goes when the user replaces that.
+_BELONGS_TO = {"dataset": "dataset_config", "model": "model_args", "optim": "optim_args"}
+_NEVER_SAVED = ("hub_token", "overwrite_output_dir", "resume_from_checkpoint")
+
+
+class Settings:
+    """`Settings(recipe, learning_rate=0.1)` from Python, or `Settings.from_argv` from a command line."""
+
+    def __init__(self, recipe: Recipe, /, **given: Any) -> None:
+        known = ["protocol", *_names(recipe.options), *_names(PDDConfig), *_names(TrainingArguments)]
+        protocol = given.get("protocol") or "default"
+        if protocol not in (protocols := {"default": {}, **recipe.protocols}):
+            raise ValueError(f"The recipe {recipe.name} has the protocols {', '.join(protocols)}, not {protocol}.")
+        base = {"output_dir": f"runs/{recipe.name}", **COMMON, **recipe.defaults, **protocols[protocol]}
+        for owner, name in _BELONGS_TO.items():
+            if owner in given and given[owner] != base.get(owner):
+                base.pop(name, None)
+        if "learning_rate" in given:  # the user's own rate is not scaled unasked
+            base.pop("base_batch_size", None)
+        if "lr_scheduler_type" in given:
+            base.pop("lr_stages", None)
+
+        self.recipe, self.given = recipe, given
+        self.values = {"protocol": protocol} | base | given
+        for name in self.values:
+            if name not in known:
+                raise ValueError(f"Unknown setting {name}.{did_you_mean(name, known)}")
+        self.options = recipe.options(**self._values_of(recipe.options))
+        self.pdd_config = PDDConfig(**self._values_of(PDDConfig))
+        self.output_dir = Path(self.values["output_dir"]).expanduser()
+
+    @classmethod
+    def from_argv(cls, recipe: Recipe, argv: Sequence[str]) -> "Settings":
+        return cls(recipe, **FlagParser(recipe).read(argv))
+
+    def but(self, **changes: Any) -> "Settings":
+        return Settings(self.recipe, **{**self.given, **changes})
+
+    def resolved(self) -> dict[str, Any]:
+        """What `--config` needs to repeat the run, on any machine. It holds no secret."""
+        pdd = {name: getattr(self.pdd_config, name) for name in _names(PDDConfig)}
+        pdd |= {name: value for name, value in self.pdd_config.resolved().items() if name in ("rule", "metric")}
+        values = asdict(self.options) | self.values | pdd
+        return {name: value for name, value in values.items() if name not in _NEVER_SAVED}
+
+    def command(self) -> list[str]:
+        """The command line that repeats the run, with no need for its YAML file."""
+        resolved, argv = self.resolved(), ["hf-pdd", "train", self.recipe.name]
+        for name in self.given:
+            if (value := resolved.get(name)) is not None:
+                argv += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+        return argv
+
+    def training_arguments(self, fallbacks: Mapping[str, Any]) -> TrainingArguments:
+        """Fit the settings to this machine. `fallbacks` fill what neither the recipe nor the user has set."""
+        values = dict(fallbacks) | self._values_of(TrainingArguments)
+        values.setdefault("use_cpu", not torch.accelerator.is_available())
+        values.setdefault("dataloader_persistent_workers", values.get("dataloader_num_workers", 0) > 0)
+        launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
+        if values["use_cpu"]:
+            if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+                values.setdefault("ddp_backend", "gloo")
+        elif torch.cuda.is_available() and not (launcher_chose or values.keys() & {"bf16", "fp16"}):
+            values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+
+        args = TrainingArguments(**values)
+        if base := self.options.base_batch_size:
+            args.learning_rate *= global_batch_size(args) / base
+            if args.should_log:
+                logger.info(f"Learning rate {args.learning_rate:g}, for a global batch of {global_batch_size(args)}.")
+        return args
+
+    def _values_of(self, owner: type) -> dict[str, Any]:
+        """`None` stands for the field's own default."""
+        return {name: self.values[name] for name in _names(owner) if self.values.get(name) is not None}
+
+
+def global_batch_size(args: TrainingArguments) -> int:
+    return args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+
+
+def _names(owner: type) -> list[str]:
+    return [field.name for field in fields(owner) if field.init]

@@ -1,0 +1,81 @@
+"""The part of an image file that the network sees: a random crop for training, or the model's fixed view."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import timm.data
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torchvision.transforms import RandomResizedCrop
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
+from transformers import TrainerCallback
+
+from .decode import decode_image, decode_tensor
+
+View = Callable[[bytes], torch.Tensor]
+"""From a file's content to uint8 pixels with the shape (1 or 3, height, width)."""
+
+_GROWTH_ENDS = 0.75  # the last quarter of a run trains at the size that the model is evaluated at
+
+
+@dataclass(frozen=True)
+class FixedView:
+    """What the saved model's own preprocessing shows it, short of normalising."""
+
+    fit: Callable[[Image.Image], torch.Tensor]
+    """Resizes and crops an RGB image to uint8 pixels."""
+    unchanged_size: tuple[int, int] | None = None
+    """The size of the images that `fit` leaves as they are, if there is one."""
+
+    def __call__(self, data: bytes) -> torch.Tensor:
+        image = decode_image(data)
+        return pil_to_tensor(image) if image.size == self.unchanged_size else self.fit(image.convert("RGB"))
+
+
+class RandomCrop:
+    """A random resized crop and flip, in uint8 throughout."""
+
+    def __init__(self, size: int, min_area: float = 0.08, flip: bool = True) -> None:
+        # Shared, so that workers which are already running see a new size.
+        self.size = torch.tensor(size).share_memory_()
+        self.min_area, self.flip = min_area, flip
+
+    def __call__(self, data: bytes) -> torch.Tensor:
+        image, size = decode_tensor(data), int(self.size)
+        top, left, height, width = RandomResizedCrop.get_params(image, [self.min_area, 1.0], [3 / 4, 4 / 3])
+        crop = image[None, :, top : top + height, left : left + width]
+        crop = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)[0]
+        return crop.flip(-1) if self.flip and torch.rand(()) < 0.5 else crop
+
+
+class AutoAugmented:
+    """A view followed by one of timm's policies, such as `rand-m9-mstd0.5`, `augmix-m5` or `original`."""
+
+    def __init__(self, view: View, policy: str, size: int, mean: tuple[float, ...]) -> None:
+        self.view = view
+        try:
+            _, self.policy, _ = timm.data.create_transform(
+                size, is_training=True, auto_augment=policy, mean=mean, separate=True
+            )
+        except (AssertionError, ValueError, KeyError):
+            raise ValueError(f"timm has no auto_augment policy {policy!r}. Try rand-m9-mstd0.5.") from None
+
+    def __call__(self, data: bytes) -> torch.Tensor:
+        return pil_to_tensor(self.policy(to_pil_image(self.view(data)).convert("RGB")))
+
+
+class ProgressiveResize(TrainerCallback):
+    """Grows a crop from `start` to `end` pixels over the rounds, in steps of 32 so that few shapes are compiled."""
+
+    def __init__(self, crop: RandomCrop, start: int, end: int) -> None:
+        self.crop, self.start, self.end = crop, start, end
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        sizes = [*range(self.start, self.end, 32), self.end]
+        # Whole rounds, so that a run which resumes within one keeps its size.
+        progress = int(state.epoch or 0) / max(1, math.floor(_GROWTH_ENDS * state.num_train_epochs))
+        stage = len(sizes) - 1 if state.num_train_epochs == 1 else int(min(progress, 1) * (len(sizes) - 1))
+        self.crop.size.fill_(sizes[stage])
