@@ -1,0 +1,152 @@
+"""Reading each row's result off the training steps that happen anyway."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .batches import Round
+from .fetch import Fetched
+from .labels import find_labels
+from .recognise import check_labels
+from .step import UNWEIGHTED, Findings, Step
+
+Readings = dict[str, np.ndarray]
+
+# Readings wait on the device until there are this many values or batches: fetching them makes the host wait.
+_MOST_VALUES = 2**24
+_MOST_BATCHES = 1024
+
+
+def merge(parts: list[Readings]) -> Readings:
+    parts = [part for part in parts if part]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+
+
+@dataclass
+class _Read:
+    values: dict[str, Tensor]
+    slots: np.ndarray
+    loss: Tensor
+    skipped: bool = False
+
+
+class Observer:
+    """Wraps training steps, whoever wrote them, and keeps this process's readings of the open round."""
+
+    def __init__(self, findings: Findings, weighted: bool) -> None:
+        self.findings, self.weighted = findings, weighted
+        self.readings: list[Readings] = []
+        self._waiting: list[_Read] = []
+        self._values = 0
+        self._settled = 0
+        self._first = True
+        self._step: Step | None = None
+
+        # A closure, since copy.deepcopy(model) would copy a method's owner too.
+        @torch.compiler.disable
+        def hook(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+            return self._step.on_forward(args, kwargs, output) if self._step else None
+
+        self._hook = hook
+
+    def watch(
+        self, train: Callable[[], Tensor], model: nn.Module, batch: Any, fetched: Fetched, round_: Round
+    ) -> Tensor:
+        """Run `train`, the training step on `batch`, with its rows weighted, and note how they did."""
+        step = self._step = self._begin(batch, fetched, round_)
+        # A hook sees the logits whichever methods a subclass overrides. DDP's outputs hide where they came from.
+        hooked = model.module if isinstance(model, DistributedDataParallel) else model
+        with hooked.register_forward_hook(self._hook, with_kwargs=True):
+            loss = train()
+        self._step = None
+
+        self._check(step)
+        assert step.logits is not None
+        assert self.findings.task is not None
+        target = step.target if step.target is not None else find_labels(batch, self.findings.keys)
+        target = (target if isinstance(target, Tensor) else step.labels).to(step.logits.device, non_blocking=True)
+        if self._first:
+            self._check_first(step, target)
+        # Hard labels that the step swapped in are what the rows were trained on.
+        own = target if target.shape == step.own.shape else step.own.to(target.device, non_blocking=True)
+        values = self.findings.task.read(step.logits, target, own)
+        self._waiting.append(_Read(values, fetched.slots, loss.detach()))
+        self._values += sum(value.numel() for value in values.values())
+        return loss
+
+    def end_window(self, skipped: bool, round_: Round) -> None:
+        """After an optimizer step. If it was `skipped` for an overflow, its rows taught the model nothing."""
+        for read in self._waiting[self._settled :]:
+            read.skipped = skipped
+        self._settled = len(self._waiting)
+        if self._values > _MOST_VALUES or self._settled > _MOST_BATCHES:
+            self.flush(round_)
+
+    def flush(self, round_: Round) -> Readings:
+        """Bring waiting readings to the host, and return all that this process has of the round."""
+        self.findings.check_loss()
+        if reads := self._waiting:
+            assert self.findings.task is not None
+            values = {name: torch.cat([r.values[name] for r in reads]).cpu().numpy() for name in reads[0].values}
+            finite = torch.stack([read.loss.sum() for read in reads]).isfinite().cpu().numpy()
+            failed = np.repeat(~finite | [read.skipped for read in reads], [len(read.slots) for read in reads])
+            slots = np.concatenate([read.slots for read in reads])
+            positions = (slots + round_.offset).astype(np.int32)
+            found = self.findings.task.finish(values, failed, positions)
+            places = {"row": round_.rows[slots], "position": positions, "padding": slots >= round_.real}
+            self.readings = [merge([*self.readings, found | places])]
+            self._waiting, self._values, self._settled = [], 0, 0
+        return merge(self.readings)
+
+    def _begin(self, batch: Any, fetched: Fetched, round_: Round) -> Step:
+        labels, rows = find_labels(batch, self.findings.keys), len(fetched.slots)
+        if not isinstance(labels, Tensor) or labels.ndim == 0:
+            found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
+            raise ValueError(
+                f"PDD needs a tensor of labels, but the batch {found}. Call the column `labels`, or name it in "
+                "TrainingArguments(label_names=[...])."
+            )
+        if len(labels) != rows:
+            raise ValueError(
+                f"The collator made {len(labels)} rows of labels from {rows} rows, so PDD cannot tell which "
+                "prediction is whose. Keep one row for each, or use Trainer."
+            )
+        if self._first:
+            check_labels(labels, batch)
+        mixed = fetched.classes is not None and labels.numel() > rows
+        weights = None if round_.weights is None else torch.from_numpy(round_.weights[fetched.slots])
+        # Weights of 1 change nothing, but show from the first step on whether later ones will work.
+        if weights is None and self.weighted and (self._first or self.findings.fused):
+            weights = torch.ones(rows)
+        return Step(self.findings, batch, labels, torch.tensor(fetched.classes) if mixed else labels, weights)
+
+    def _check(self, step: Step) -> None:
+        if step.logits is None:
+            raise ValueError(
+                "PDD saw no logits in this training step. Call the `model` that the step is given, as `model(...)` "
+                f"and not `model.forward(...)`, on the batch's {len(step.labels)} rows (once for each copy, if you "
+                "repeat them). It must return logits that carry gradients: as a tensor, under the key 'logits', or "
+                "after the loss in a tuple."
+            )
+        if step.weights is not None and not step.weighted:
+            raise ValueError(
+                "PDD's row weights cannot reach the gradient, since the loss does not depend on the logits that the "
+                f"model returns. Return the logits that the loss uses, or use {UNWEIGHTED}."
+            )
+
+    def _check_first(self, step: Step, target: Tensor) -> None:
+        """The checks that make the host wait for the device."""
+        self._first = False
+        self.findings.check_loss()
+        labels = step.labels.to(target.device)
+        changed = target.ndim == 1 and target.shape == labels.shape and target.dtype == labels.dtype
+        if changed and not torch.equal(target, labels) and torch.equal(target.sort().values, labels.sort().values):
+            raise ValueError(
+                "The training step reorders the batch before the model sees it, so PDD cannot tell which prediction "
+                "is whose. Sort the rows in the collator instead."
+            )

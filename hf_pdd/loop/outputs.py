@@ -1,0 +1,39 @@
+"""Finding the loss and the logits in whatever a model returns."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+Key = str | int | None
+
+
+def locate(output: Any, rows: int) -> tuple[Key, Tensor | None, Key, Tensor | None]:
+    """The key and value of the loss, then of the logits for a batch of `rows`. A bare tensor has no key."""
+    if isinstance(output, Tensor):
+        return None, None, None, output if output.shape[:1] == (rows,) else None
+    if not isinstance(output, Mapping | tuple | list):
+        return None, None, None, None
+
+    named = isinstance(output, Mapping)
+    entries: Any = output.items() if isinstance(output, Mapping) else enumerate(output)
+    tensors = {key: value for key, value in entries if isinstance(value, Tensor) and value.is_floating_point()}
+    first_is_loss = 0 in tensors and (tensors[0].ndim == 0 or (tensors[0].ndim == 1 and len(tensors) > 1))
+    loss_key: Key = "loss" if named else 0 if first_is_loss else None
+    loss = tensors.pop(loss_key, None)
+    keys = [key for key, value in tensors.items() if value.shape[:1] == (rows,)]
+    if named and ("logits" in tensors or len(keys) > 1):
+        keys = ["logits"] if "logits" in keys else []
+    return (loss_key, loss, keys[0], tensors[keys[0]]) if keys else (loss_key, loss, None, None)
+
+
+def replaced(output: Any, values: dict[Any, Tensor]) -> Any:
+    """A copy of `output` with `values` at their keys."""
+    if isinstance(output, tuple):
+        entries = [values.get(key, value) for key, value in enumerate(output)]
+        return output._make(entries) if hasattr(output, "_make") else tuple(entries)
+    output = copy.copy(output)
+    for key, value in values.items():
+        output[key] = value
+    return output

@@ -1,0 +1,113 @@
+"""Watching the forward passes of one training step, and weighting their rows."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .labels import find_labels
+from .outputs import locate, replaced
+from .recognise import recognise
+from .tasks import Task
+from .weights import flows_through, origin, scale_rows, scaled_view
+
+UNWEIGHTED = "PDDConfig.paper(), which needs no weights"
+
+
+@dataclass
+class Findings:
+    """What the steps so far have shown about the model."""
+
+    model: nn.Module
+    keys: list[str]
+    named_task: str | None
+    task: Task | None = None
+    fused: bool | None = None
+    """The model's own loss does not pass through the logits that it returns."""
+    loss_gap: Any = 0.0
+    """Where fused: how far the model's loss has been from the task's usual one, beyond rounding."""
+
+    def check_loss(self) -> None:
+        if self.loss_gap > 0:
+            raise ValueError(
+                "PDD's row weights cannot reach the model's own loss: it is not the task's usual cross-entropy, and "
+                "autograd does not show it passing through the returned logits, as under torch.compile or "
+                "DataParallel. Return the logits that the loss uses, or compute the loss outside the model (in "
+                f"compute_loss_func), or use {UNWEIGHTED}."
+            )
+        self.loss_gap = 0.0
+
+
+@dataclass
+class Step:
+    """A forward hook for one batch. However many passes the step makes, one of them is scored."""
+
+    findings: Findings
+    batch: Any
+    labels: Tensor
+    """As the batch had them, before the step could pop or mix them."""
+    own: Tensor
+    """As the rows had them, before the collator could mix them."""
+    weights: Tensor | None
+    logits: Tensor | None = None
+    target: Tensor | None = None
+    weighted: bool = False
+    _sure: bool = False
+    _tensors: set[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._tensors = set(map(id, self.batch.values() if isinstance(self.batch, Mapping) else self.batch))
+
+    def on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+        findings = self.findings
+        loss_key, loss, logits_key, logits = locate(output, len(self.labels))
+        # A pass without gradients (a teacher, pseudo-labels, an evaluation) trains on nothing.
+        if logits is None or logits.grad_fn is None:
+            return None
+        if findings.task is None:
+            findings.task = recognise(findings.named_task, findings.model, logits, self.own)
+
+        target = find_labels(kwargs, findings.keys)
+        target = target if isinstance(target, Tensor) and len(target) == len(logits) else None
+        # Score the first pass that was given the batch's own tensors; failing that, the first pass.
+        sure = any(isinstance(value, Tensor) and id(value) in self._tensors for value in (*args, *kwargs.values()))
+        if self.logits is None or (sure and not self._sure):
+            self.logits, self.target, self._sure = logits.detach(), target, sure
+
+        if self.weights is None:
+            return None
+        weights = self.weights.to(logits.device, non_blocking=True)
+        edge = origin(logits)
+        if loss is not None and loss.requires_grad:
+            if findings.fused is None:
+                findings.fused = not flows_through(loss, edge)
+            if findings.fused:
+                loss = self._reweighted(loss, logits, self.labels if target is None else target, weights, kwargs)
+                return replaced(output, {loss_key: loss, logits_key: scaled_view(logits, weights, self._note_use)})
+        scale_rows(edge, weights, self._note_use)
+        return None
+
+    def _note_use(self) -> None:
+        self.weighted = True
+
+    def _reweighted(self, loss: Tensor, logits: Tensor, target: Tensor, weights: Tensor, kwargs: Any) -> Tensor:
+        """Add the gradient that the weights would have added, from the usual loss, which `loss` must equal."""
+        assert self.findings.task is not None
+        target = target.to(logits.device)
+        usual = self.findings.task.usual_loss(scaled_view(logits, weights - 1, self._note_use).float(), target)
+        with torch.no_grad():
+            value, factor = loss.float().mean(), torch.ones_like(usual)
+            if (items := kwargs.get("num_items_in_batch")) is not None:
+                # Some heads divide by the labels of the whole accumulation window instead.
+                share = (target != -100).sum() / torch.as_tensor(items).float().mean() / loss.numel()
+                factor = factor.where((value - usual).abs() <= (value - usual * share).abs(), share)
+            exact = logits.dtype == torch.float32 and loss.numel() == 1 and not self._autocast()
+            slack = value * (1e-4 if exact else 2e-2) + 1e-6
+            self.findings.loss_gap += ((value - usual * factor).abs() - slack).nan_to_num(0, 0, 0)
+        return loss + factor * (usual - usual.detach())
+
+    def _autocast(self) -> bool:
+        # accelerate keeps the bare forward here when it wraps it for mixed precision.
+        return hasattr(self.findings.model, "_original_forward") or torch.is_autocast_enabled(self.own.device.type)

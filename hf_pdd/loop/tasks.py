@@ -1,0 +1,177 @@
+"""Tasks: each turns a batch's logits and labels into per-class counts and one doubt a row.
+
+`read` runs on the device at every step and never waits for it. `finish` runs on the host, on many batches at once.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# With less of a mixed input than this, a row's own label is not what the step was about.
+_LEAST_OWN_SHARE = 0.25
+# A class's errors in a row are averaged over at least this share of its tokens or pixels, so a stray one is no alarm.
+_LEAST_AREA = 0.01
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    num_classes: int
+    ignore_index: int = -100
+
+    name: ClassVar[str]
+    many_classes: ClassVar[bool] = True
+
+    @abstractmethod
+    def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
+        """Values for each row. `target` is what the step trained on; `own` is the labels before any mixing."""
+
+    @abstractmethod
+    def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        """The mean loss that transformers' heads use for this task."""
+
+    def finish(
+        self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Make a `Selector`'s readings. Rows that `failed` count as missed."""
+        counts = values.pop("counts")
+        failed = failed | ~np.isfinite(values["loss"])
+        counts[failed, :, 2] += counts[failed, :, 0]
+        counts[failed, :, :2] = 0
+        rows, classes = np.nonzero(counts.any(axis=2))
+        cells = np.column_stack([positions[rows], classes, counts[rows, classes]]).astype(np.int32)
+        return {**_void(values, failed | values.pop("blank")), "judged": np.ones(len(failed), bool), "cells": cells}
+
+    def _labelled(self, labels: Tensor) -> Tensor:
+        return (labels >= 0) & (labels < self.num_classes) & (labels != self.ignore_index)
+
+
+def _void(values: dict[str, np.ndarray], unknown: np.ndarray) -> dict[str, np.ndarray]:
+    for name, value in {"loss": np.nan, "confidence": 0, "doubt": 1}.items():
+        values[name][unknown] = value
+    return values
+
+
+class SingleLabel(Task):
+    name = "single_label"
+    many_classes = False
+
+    def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
+        if logits.numel() == len(logits):
+            # A lone logit is the second of two classes, against a first fixed at 0.
+            logits = functional.pad(logits.reshape(-1, 1), (1, 0))
+        log_p = logits.log_softmax(1, dtype=torch.float32)
+        label = own.argmax(1) if own.shape == logits.shape else own.reshape(-1).long()
+        index = label.clamp(0, self.num_classes - 1)[:, None]
+        if target.shape == logits.shape:
+            # Mixup: take the partner's share out of the prediction, and judge what is left.
+            log_p = (log_p.exp() - target.scatter(1, index, 0)).clamp(min=1e-12).log().log_softmax(1)
+            share = target.gather(1, index)[:, 0].float()
+        else:
+            share = log_p.new_ones(len(log_p))
+        top, prediction = log_p.max(1)
+        return {"label": label, "prediction": prediction, "top": top, "own": log_p.gather(1, index), "share": share}
+
+    def finish(
+        self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        label, loss, confidence = values["label"], -values["own"][:, 0], np.exp(values["top"])
+        unlabelled = (label < 0) | (label >= self.num_classes)
+        failed = failed | ~np.isfinite(loss)
+        readings = {
+            "label": np.where(unlabelled, -1, label).astype(np.int32),
+            "prediction": np.where(failed, -1, values["prediction"]).astype(np.int32),
+            "judged": unlabelled | (values["share"] >= _LEAST_OWN_SHARE),
+            "loss": loss,
+            "confidence": confidence,
+            # The half that ignores the label keeps wrong labels from taking over a round.
+            "doubt": 1 - (np.exp(-loss) + confidence) / 2,
+        }
+        return _void(readings, failed | unlabelled)
+
+    def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        if logits.numel() == len(logits):
+            return functional.binary_cross_entropy_with_logits(logits.reshape(-1), target.reshape(-1).float())
+        return functional.cross_entropy(logits, target if target.shape == logits.shape else target.reshape(-1))
+
+
+class MultiLabel(Task):
+    name = "multi_label"
+
+    def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
+        logits, known = logits.float(), target >= 0
+        held, found = target > 0.5, (logits > 0) & known
+        probability = logits.sigmoid()
+        losses = functional.binary_cross_entropy_with_logits(logits, target.float(), reduction="none") * known
+        return {
+            "counts": torch.stack([held & found, found & ~held, held & ~found], 2).to(torch.uint8),
+            "loss": losses.sum(1) / known.sum(1).clamp(min=1),
+            "confidence": torch.maximum(probability, 1 - probability).amin(1),
+            # The worst label, not the mean: the many absent ones would hide it.
+            "doubt": ((target - probability).abs() * known).amax(1),
+            "blank": ~known.any(1),
+        }
+
+    def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits, target.float())
+
+
+class Token(Task):
+    name = "token"
+
+    def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
+        return self._read_elements(logits.transpose(1, 2), target)
+
+    def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.transpose(1, 2), target, ignore_index=self.ignore_index)
+
+    def _read_elements(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Read logits of shape (rows, classes, elements)."""
+        labelled = self._labelled(labels)
+        labels = labels.long() * labelled
+        log_p = logits.log_softmax(1, dtype=torch.float32)
+        top, prediction = log_p.max(1)
+        own = log_p.gather(1, labels[:, None])[:, 0].where(labelled, 0)
+        confidence = top.exp().where(labelled, 0)
+        doubt = 1 - (own.exp() + confidence) / 2
+        wrong = labelled & (prediction != labels)
+
+        def by_class(classes: Tensor, values: Tensor) -> Tensor:
+            return log_p.new_zeros(len(labels), self.num_classes).scatter_add_(1, classes, values.float())
+
+        held, missed, false = by_class(labels, labelled), by_class(labels, wrong), by_class(prediction, wrong)
+        elements = labelled.sum(1).clamp(min=1)
+        # A mean for each class, then the worst class: a large, easy background cannot hide a small, hard one.
+        mass = by_class(labels, doubt * labelled) + by_class(prediction, doubt * wrong)
+        area = torch.maximum(held + false, elements[:, None] * _LEAST_AREA)
+        return {
+            "counts": torch.stack([held - missed, false, missed], 2).int(),
+            "loss": -own.sum(1) / elements,
+            "confidence": confidence.sum(1) / elements,
+            "doubt": (mass / area).amax(1),
+            "blank": ~labelled.any(1),
+        }
+
+
+class Segmentation(Token):
+    name = "segmentation"
+
+    def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
+        # Sample the mask at the centre of each logit: enlarging the logits would cost as much as the loss does.
+        for axis in (-2, -1):
+            size, wanted = target.shape[axis], logits.shape[axis]
+            if size != wanted:
+                centres = torch.arange(1, 2 * wanted, 2, device=target.device) * size // (2 * wanted)
+                target = target.index_select(axis, centres)
+        return self._read_elements(logits.flatten(2), target.flatten(1))
+
+    def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
+        enlarged = functional.interpolate(logits, size=target.shape[-2:], mode="bilinear")
+        return functional.cross_entropy(enlarged, target, ignore_index=self.ignore_index)
+
+
+TASK_TYPES: dict[str, type[Task]] = {task.name: task for task in (SingleLabel, MultiLabel, Token, Segmentation)}
