@@ -63,9 +63,8 @@ def _parser() -> argparse.ArgumentParser:
 def _report(args: argparse.Namespace) -> None:
     from .publish import report
     from .publish.manifest import FIGURES_DIR
-    from .selection.history import History
 
-    histories = {run_dir: History.load(run_dir) for run_dir in args.run_dirs}
+    histories = {run_dir: report.load(run_dir) for run_dir in args.run_dirs}
     started = {name: history for name, history in histories.items() if history}
     for name, history in histories.items():
         print(report.describe(name, history, args.classes), end="\n\n")
@@ -91,7 +90,7 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _push(args: argparse.Namespace) -> None:
-    from .publish.upload import push_run
+    from .publish.saved_run import push_run
 
     try:
         print(push_run(args.run_dir, args.repo, args.private, args.revision).commit_url)

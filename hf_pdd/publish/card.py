@@ -36,9 +36,8 @@ class CardOptions:
 
 @dataclass
 class CardFacts:
-    """All that a card says, already free of tokens and local paths."""
+    """What a card says beside the history, already free of tokens and local paths."""
 
-    history: History
     name: str
     repo_id: str
     metadata: dict[str, Any]
@@ -88,7 +87,7 @@ def _card_data(facts: CardFacts) -> ModelCardData:
         )
         for key, value in facts.results.items()
     ]
-    named = {"model_name": facts.name, "eval_results": results} if results else {}
+    named: dict[str, Any] = {"model_name": facts.name, "eval_results": results} if results else {}
     return ModelCardData(**facts.metadata, **named)
 
 
@@ -99,9 +98,8 @@ def _shell(command: list[str]) -> str:
     return "".join((flag_break if word.startswith("--") else " ") + word for word in words).lstrip()
 
 
-def write_card(folder: Path, facts: CardFacts, figures: bool = True) -> None:
+def write_card(folder: Path, facts: CardFacts, history: History, figures: bool = True) -> None:
     """Write the card and its figures. A card that is already there, from another trainer class, is extended."""
-    history = facts.history
     figures = figures and bool(history)
     if figures:
         from .figures import draw_run

@@ -33,6 +33,7 @@ def generating_card(folder: Path) -> Iterator[None]:
     edited = is_edited(read_card(card))
     if edited:
         card.replace(aside)
+    card.unlink(missing_ok=True)
     try:
         yield
     finally:

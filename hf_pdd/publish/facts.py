@@ -2,9 +2,10 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import MISSING, fields
 from enum import Enum
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers import PreTrainedModel, TrainingArguments
 from . import loadable
 from .card import CardFacts, CardOptions
 from .manifest import SETTINGS_NAME
-from .secrets import is_local_path, redact, redact_argv
+from .secrets import is_local_path, redact, redact_argv, reproduces
 
 # The end of a model's class name, and the Hub's name for its task.
 _HEADS = {
@@ -39,9 +40,9 @@ _SHOWN_IF_SET = (
 _NOT_A_RESULT = re.compile(r"_(runtime|per_second|model_preparation_time|mem_\w+)$")
 
 
-def card_facts(trainer: Any, model: Any, options: CardOptions, step: int | None = None) -> CardFacts:
-    """The facts about the weights in memory, or about those of the checkpoint at `step`."""
-    args, state = trainer.args, trainer.state
+def card_facts(trainer: Any, model: Any, options: CardOptions) -> CardFacts:
+    """The facts about the weights in memory."""
+    args = trainer.args
     repo_id = trainer.hub_model_id or args.hub_model_id
     name = options.model_name or (repo_id or Path(args.output_dir).absolute().name).split("/")[-1]
     peft = loadable.is_peft(model)
@@ -49,16 +50,14 @@ def card_facts(trainer: Any, model: Any, options: CardOptions, step: int | None 
     head = next((end for end in _HEADS for cls in type(inner).__mro__ if cls.__name__.endswith(end)), None)
     task = next(iter(_as_list(options.tasks)), None) or _HEADS.get(head or "") or _TASKS.get(trainer.pdd_history.task)
     dataset_ids = [tag for tag in _as_list(options.dataset_tags) if _is_hub_id(tag)]
-    base_model = options.finetuned_from or getattr(getattr(inner, "config", None), "_name_or_path", None)
+    base_model = options.finetuned_from or _loaded_from(inner)
     # A class from outside transformers would load as the stock class that its config names.
     stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
     loaders = ["peft"] if peft else ["auto"] if stock else ["state_dict"]
     if "auto" in loaders and head and (trainer.processing_class is not None or loadable.is_timm(model)):
         loaders += ["pipeline", "timm"] if loadable.is_timm(model) else ["pipeline"]
-    best = step is None and not trainer.is_in_train and args.load_best_model_at_end and state.best_model_checkpoint
-    best_step = int(state.best_model_checkpoint.rpartition("-")[2]) if best else None
+    results, best_step = _results(trainer.state, args.load_best_model_at_end)
     return CardFacts(
-        history=trainer.pdd_history,
         name=name,
         repo_id=repo_id or f"YOUR_NAME/{name}",
         metadata={
@@ -74,11 +73,11 @@ def card_facts(trainer: Any, model: Any, options: CardOptions, step: int | None 
         auto_class=f"AutoModel{head or ''}",
         dataset=_dataset_name(options, dataset_ids, trainer.train_dataset),
         dataset_config=redact(next(iter(_as_list(options.dataset_args)), None)),
-        results=_results(state, step, best_step),
+        results=results,
         best_step=best_step,
         settings=redact(_settings(trainer)),
         command=_command(options.command or [], Path(args.output_dir)),
-        versions={package: version(package) for package in ("hf_pdd", "transformers", "torch")},
+        versions=_versions(),
     )
 
 
@@ -90,6 +89,19 @@ def _is_hub_id(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not is_local_path(name))
 
 
+def _loaded_from(model: Any) -> str | None:
+    # A model built from a pretrained config has that name too, but only `from_pretrained` sets this attribute.
+    return model.name_or_path if "_weight_conversions" in vars(model) else None
+
+
+def _versions() -> dict[str, str]:
+    versions = {}
+    for package in ("hf_pdd", "transformers", "torch"):
+        with suppress(PackageNotFoundError):  # run from a source tree
+            versions[package] = version(package)
+    return versions
+
+
 def _dataset_name(options: CardOptions, ids: list[str], dataset: Any) -> str | None:
     names = [Path(name).name if is_local_path(name) else redact(name) for name in _as_list(options.dataset)]
     info = getattr(dataset, "info", None)
@@ -99,29 +111,36 @@ def _dataset_name(options: CardOptions, ids: list[str], dataset: Any) -> str | N
     return ", ".join(filter(None, names or ids)) or loaded_as
 
 
-def _results(state: Any, step: int | None, best_step: int | None) -> dict[str, float]:
-    """What was measured on the very weights that the card describes; nothing, rather than an older evaluation."""
-    log = state.log_history
-    end = max((i for i, entry in enumerate(log) if "train_runtime" in entry), default=len(log))
-    measured_at = next(known for known in (step, best_step, state.global_step) if known is not None)
-    entries = [entry for entry in log[:end] if entry.get("step") == measured_at]
-    if step is None:  # evaluations after training saw the weights that are in memory
-        entries += log[end:]
-    return {
+def _results(state: Any, loads_best: bool) -> tuple[dict[str, float], int | None]:
+    """What was measured on the very weights in memory, and their step if they are the best checkpoint's."""
+    log, step = state.log_history, state.global_step
+    # Trainer logs its summary, then loads the best weights: later evaluations saw those.
+    ends = [i for i, entry in enumerate(log) if "train_runtime" in entry and entry.get("step") == step]
+    best = ends and loads_best and state.best_model_checkpoint
+    best_step = int(best.rpartition("-")[2]) if best else None
+    end = ends[-1] if ends else len(log)
+    entries = [entry for entry in log[:end] if entry.get("step") == (step if best_step is None else best_step)]
+    latest = {key: value for entry in entries + log[end:] for key, value in entry.items()}
+    results = {
         key: float(value)
-        for key, value in {key: value for entry in entries for key, value in entry.items()}.items()
+        for key, value in latest.items()
         if key.startswith(("eval_", "test_"))
         and not _NOT_A_RESULT.search(key)
         and isinstance(value, int | float)
         and math.isfinite(value)
     }
+    return results, best_step
 
 
 def _settings(trainer: Any) -> dict[str, Any]:
     args = trainer.args
     defaults = {f.name: f.default if f.default is not MISSING else None for f in fields(TrainingArguments)}
     changed = [name for name in _SHOWN_IF_SET if getattr(args, name) not in (defaults[name], {})]
-    settings = {**trainer.pdd_history.settings, **{name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed)}}
+    settings = {
+        "rule": None,
+        **trainer.pdd_history.settings,
+        **{name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed)},
+    }
     if args.world_size > 1:
         settings["processes"] = args.world_size
     # Read from the optimizer, not the arguments: the user may have passed their own.
@@ -136,7 +155,12 @@ def _settings(trainer: Any) -> dict[str, Any]:
 
 
 def _command(argv: list[str], run_dir: Path) -> list[str]:
-    command = redact_argv(argv)
+    command, keep = [], True
+    for word in redact_argv(argv):
+        if word.startswith("--"):
+            keep = reproduces(word[2:].partition("=")[0].replace("-", "_"))
+        if keep:
+            command.append(word)
     if (run_dir / SETTINGS_NAME).is_file():  # published beside the card, unlike the user's own file
         return [re.sub(r"path/to/config$", SETTINGS_NAME, word) for word in command]
     return command

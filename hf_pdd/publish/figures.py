@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -15,7 +16,7 @@ from ..selection.history import History
 from . import summary
 from .manifest import FIGURE_NAMES
 
-_STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 10, "legend.frameon": False}
+_STYLE: dict[Any, Any] = {"text.parse_math": False, "text.usetex": False, "font.size": 10, "legend.frameon": False}
 _BLUE, _GREY = "#1f6fb2", "#6b6b6b"
 _MOST_NAMES = 40
 THINNED_BELOW = 0.9
@@ -119,12 +120,12 @@ def share_figure(history: History) -> Figure:
     figure, axes, order = _class_axes(history, "Share of each class kept")
     kept, places = summary.shares_kept(history)[:, order], np.arange(len(order)) + 1
     named = len(order) <= _MOST_NAMES
+    style: dict[str, Any] = {"color": _BLUE, "alpha": 0.6, "label": "Mean over the rounds"}
     if named:
-        axes.barh(places, kept.mean(axis=0), color=_BLUE, alpha=0.6, label="Mean over the rounds")
+        axes.barh(places, kept.mean(axis=0), **style)
     else:
         edges = np.arange(len(order) + 1) + 0.5
-        style = {"orientation": "horizontal", "fill": True, "color": _BLUE, "alpha": 0.6}
-        axes.stairs(kept.mean(axis=0), edges, label="Mean over the rounds", **style)
+        axes.stairs(kept.mean(axis=0), edges, orientation="horizontal", fill=True, **style)
     axes.scatter(kept[-1], places, s=24 if named else 3, c="black", label="Last round", zorder=3, clip_on=False)
     axes.set_xlim(0, 1)
     axes.set_xlabel("Rows trained on")

@@ -17,6 +17,7 @@ from .card import CardOptions, write_card
 from .card_file import generating_card, read_card
 from .facts import card_facts
 from .manifest import CARD_NAME, SETTINGS_NAME
+from .saved_run import write_pending_card
 from .secrets import is_secret
 from .upload import Repo, Stage, retry_hint, warn_on_failure
 
@@ -67,19 +68,24 @@ class PublishingTrainer(Trainer):
         loadable.name_classes(model, self.pdd_history.class_names)
         if loadable.is_timm(model):
             loadable.complete_timm_config(model, self.processing_class)
-        before, card = manifest.list_folder(folder), read_card(folder / CARD_NAME)
+        writes = self.args.should_save
+        before, card = (manifest.list_folder(folder), read_card(folder / CARD_NAME)) if writes else ({}, "")
         with _overridden(self.args, {name: None for name, value in vars(self.args).items() if is_secret(name, value)}):
             yield
-        if not self.args.should_save or not folder.is_dir():
+        if not writes or not folder.is_dir():
             return
         if loadable.is_peft(model):  # PEFT rewrites the card on every save, with a local path as the base model
             (folder / CARD_NAME).unlink(missing_ok=True)
             if card:
                 (folder / CARD_NAME).write_text(card, encoding="utf-8", newline="\n")
-        if self.pdd_history:
-            self.pdd_history.save(folder)
-        written = manifest.written_since(folder, before) - {CARD_NAME}
-        manifest.record(folder, written, private=self.args.hub_private_repo, revision=self.args.hub_revision)
+        if history := self.pdd_history:
+            # The last checkpoint is saved just before the run is marked finished.
+            last = 0 < self.state.max_steps <= self.state.global_step
+            replace(history, finished=history.finished or last).save(folder)
+        written = manifest.saved_since(folder, before)
+        facts = vars(card_facts(self, model, self._card_options))
+        private, revision = self.args.hub_private_repo, self.args.hub_revision
+        manifest.record(folder, written, private=private, revision=revision, card_facts=facts)
 
     def _bare_model(self) -> Any:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -105,10 +111,10 @@ class PublishingTrainer(Trainer):
         if self._card_options.command and (folder / SETTINGS_NAME).is_file():
             manifest.record(folder, {SETTINGS_NAME})
         with generating_card(folder):
-            (folder / CARD_NAME).unlink(missing_ok=True)
             if theirs:
                 super().create_model_card(*args, **kwargs)
-            write_card(folder, card_facts(self, self._bare_model(), self._card_options))
+            write_card(folder, card_facts(self, self._bare_model(), self._card_options), self.pdd_history)
+        manifest.record(folder, set(), card_facts=None)
 
     def _repo_name(self) -> str:
         return self.hub_model_id or self.args.hub_model_id or Path(self.args.output_dir).absolute().name
@@ -158,6 +164,7 @@ class PublishingTrainer(Trainer):
         finally:  # the card needs the repository's full name, and a later retry needs the card
             with generating_card(folder):
                 self.create_model_card(**kwargs)
+            manifest.record(folder, set(), card_facts=None)  # a subclass may have written it without us
         files = manifest.run_files(folder)
         if left_out := sorted(set(manifest.list_folder(folder)) - {name.split("/")[0] for name in files}):
             logger.warning(f"Not uploaded, since the trainer did not write them: {', '.join(left_out[:10])}")
@@ -199,12 +206,8 @@ class PublishingTrainer(Trainer):
             prefix = "last-checkpoint" if self.args.hub_strategy == HubStrategy.CHECKPOINT else folder.name
             files = manifest.checkpoint_files(folder, self._checkpoint_listing or {})
             stage.add({f"{prefix}/{name}": path for name, path in files.items()})
-        # These weights get a card of their own, or they would lie under an earlier push's results.
-        step = int(folder.name.rpartition("-")[2])
-        with generating_card(stage.path):
-            facts = card_facts(self, self._bare_model(), self._card_options, step)
-            write_card(stage.path, facts, figures=self.pdd_history.finished)
-        self._upload(repo, stage, f"Training in progress, step {step}", folder, blocking=False)
+        write_pending_card(folder, stage.path)
+        self._upload(repo, stage, f"Training in progress, {folder.name}", folder, blocking=False)
 
     def _finish_current_push(self) -> None:
         super()._finish_current_push()

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from ..files import atomic_write
 from ..selection.history import HISTORY_NAME
@@ -64,7 +65,7 @@ def list_folder(folder: Path) -> Listing:
     return listing
 
 
-def written_since(folder: Path, before: Listing) -> set[str]:
+def _written_since(folder: Path, before: Listing) -> set[str]:
     """Files that were made or rewritten since `before` was taken."""
     names = set()
     for name, (size, modified) in list_folder(folder).items():
@@ -79,6 +80,11 @@ def written_since(folder: Path, before: Listing) -> set[str]:
     return {name for name in names if (folder / name).is_file()}
 
 
+def saved_since(folder: Path, before: Listing) -> set[str]:
+    """The model's files among those written. Other processes may already be adding their state to a checkpoint."""
+    return {name for name in _written_since(folder, before) if not _matches(name, (CARD_NAME, *_RESUME_STATE))}
+
+
 @dataclass
 class Manifest:
     """What the trainer saved in a folder, and how it was asked to publish it. Never uploaded itself."""
@@ -86,6 +92,8 @@ class Manifest:
     files: list[str] = field(default_factory=list)
     private: bool | None = None
     revision: str | None = None
+    card_facts: dict[str, Any] | None = None
+    """What a card would say about the saved weights; `None` once their card has been written."""
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -102,10 +110,10 @@ class Manifest:
 
     def save(self, folder: Path) -> None:
         with atomic_write(folder / MANIFEST_NAME) as file:
-            file.write(json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=2).encode())
+            file.write(json.dumps({"version": MANIFEST_VERSION, **asdict(self)}, indent=2, default=str).encode())
 
 
-def record(folder: Path, files: set[str], **settings: bool | str | None) -> None:
+def record(folder: Path, files: set[str], **settings: Any) -> None:
     """Add `files` to the folder's manifest, and update its other fields."""
     stored = asdict(Manifest.load(folder))
     kept = {name for name in stored["files"] if (folder / name).is_file()}
@@ -131,4 +139,4 @@ def run_files(folder: Path) -> dict[str, Path]:
 def checkpoint_files(folder: Path, before: Listing) -> dict[str, Path]:
     """All that resuming needs. `before` lists the folder ahead of the save, which an earlier run may have filled."""
     state = {path.name for pattern in _RESUME_STATE for path in folder.glob(pattern)}
-    return model_files(folder) | existing(folder, state | written_since(folder, before))
+    return model_files(folder) | existing(folder, state | _written_since(folder, before))

@@ -4,15 +4,27 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..selection.history import History
+from ..selection.history import HISTORY_NAME, History
 from ..selection.paper import PaperRule
 from . import summary
 from .thresholds import replay
 
 _MOST_ROUNDS = 12
+
+
+def load(run_dir: str) -> History:
+    """A run's history, or an error that says which of several folders is at fault."""
+    path = Path(run_dir, HISTORY_NAME)
+    try:
+        return History.load(run_dir)
+    except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Each checkpoint holds a copy: give one instead.") from error
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -64,7 +76,7 @@ def describe(name: str, history: History, classes: int) -> str:
     )
 
 
-def paper_rule(history: History, **given: float | int | None) -> PaperRule:
+def paper_rule(history: History, **given: Any) -> PaperRule:
     """The paper's rule with the settings given, else the run's own if it used that rule, else the defaults."""
     own = history.settings if summary.rule_name(history) == "paper" else {}
     values = {name: own.get(name) if value is None else value for name, value in given.items()}

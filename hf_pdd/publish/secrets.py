@@ -65,6 +65,11 @@ def redact_argv(argv: Sequence[str]) -> list[str]:
     return words
 
 
+def reproduces(name: str) -> bool:
+    """Whether a reader who repeats the run should use this setting. Where it was pushed is no part of it."""
+    return not name.startswith("hub_") and name not in ("push_to_hub", "resume_from_checkpoint")
+
+
 def find_token(files: Iterable[Path], tokens: Iterable[str | None]) -> Path | None:
     """The first file that holds one of `tokens`. Tensor files are not read."""
     needles = [token.encode() for token in tokens if token and len(token) >= _SHORTEST_TOKEN]

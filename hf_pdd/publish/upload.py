@@ -1,7 +1,6 @@
 """Uploading a chosen set of files to a model repository."""
 
 import os
-import re
 import shlex
 import shutil
 import tempfile
@@ -16,10 +15,10 @@ from huggingface_hub import CommitInfo, HfApi, ModelCard, get_token
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
 from .card_file import is_edited, read_card, seal
-from .manifest import CARD_NAME, MANIFEST_NAME, SETTINGS_NAME, SPARE_CARD_NAME, Manifest, run_files
-from .secrets import find_token, redact
+from .manifest import CARD_NAME, SETTINGS_NAME, SPARE_CARD_NAME
+from .secrets import find_token, redact, reproduces
 
-_EXAMPLE_REPO = re.compile(r'(model="|from_pretrained\((?:base_model, )?"|hf_hub_download\("|"hf-hub:)[^"\n]+')
+_RUN_METADATA = ("model-index", "base_model", "datasets", "pipeline_tag")
 
 
 class Stage:
@@ -38,6 +37,7 @@ class Stage:
             target.parent.mkdir(parents=True, exist_ok=True)
             if name == SETTINGS_NAME:
                 settings = redact(yaml.safe_load(source.read_text(encoding="utf-8")))
+                settings = {key: value for key, value in settings.items() if reproduces(key)}
                 target.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
             elif copy or source.suffix == ".md" or not _link(source, target):
                 shutil.copyfile(source, target)
@@ -137,48 +137,29 @@ class Repo:
                 if self.api.file_exists(self.id, CARD_NAME, revision=self.revision):
                     path = self.api.hf_hub_download(self.id, CARD_NAME, revision=self.revision, cache_dir=cache)
                     remote = read_card(Path(path))
-        if remote == local or not is_edited(remote):
+        if not remote or remote == local:
             return
         if is_edited(local):
-            warnings.warn(f"Your edited {CARD_NAME} replaces a different edited card on {self.id}.", stacklevel=2)
-        elif (theirs := ModelCard(remote, ignore_metadata_errors=True)).text.strip():
+            if is_edited(remote):
+                warnings.warn(f"Your edited {CARD_NAME} replaces another edited card on {self.id}.", stacklevel=2)
+            return
+        theirs, ours = ModelCard(remote, ignore_metadata_errors=True), ModelCard(local)
+        if is_edited(remote) and theirs.text.strip():
             card.replace(card.with_name(SPARE_CARD_NAME))
             warnings.warn(
                 f"The card on {self.id} has been edited, so it was kept and may be out of date. "
                 f"The new card is {SPARE_CARD_NAME}.",
                 stacklevel=2,
             )
-        else:  # only metadata, such as the licence chosen when the repository was made
-            merged = ModelCard(local)
-            for key, value in theirs.data.to_dict().items():
-                merged.data[key] = merged.data.get(key) or value
-            card.write_text(seal(str(merged)), encoding="utf-8", newline="\n")
+            return
+        # Metadata that a run cannot know, such as the licence chosen when the repository was made.
+        for key, value in theirs.data.to_dict().items():
+            if key not in _RUN_METADATA and not ours.data.get(key):
+                ours.data[key] = value
+        card.write_text(seal(str(ours)), encoding="utf-8", newline="\n")
 
 
 def warn_on_failure(job: Future) -> None:
     """Nobody reads a background upload's result, so its error would pass unseen."""
     if not job.cancelled() and (error := job.exception()):
         warnings.warn("\n".join([str(error), *getattr(error, "__notes__", [])]), stacklevel=2)
-
-
-def push_run(folder: Path, repo_id: str, private: bool | None = None, revision: str | None = None) -> CommitInfo:
-    """Upload what a trainer saved in `folder`, as privately as the run asked, unless `private` says otherwise."""
-    stored = Manifest.load(folder)
-    if not stored.files:
-        checkpoints = sorted(folder.glob(f"checkpoint-*/{MANIFEST_NAME}"), key=lambda path: path.stat().st_mtime)
-        mend = f"Give its latest checkpoint, {checkpoints[-1].parent}" if checkpoints else "Call trainer.save_model()"
-        raise FileNotFoundError(f"{folder} holds no model that PDDTrainer saved. {mend}.")
-    repo = Repo(repo_id, None, stored.private if private is None else private, revision or stored.revision)
-    stage = Stage(folder).add(run_files(folder))
-    _point_card_at(stage.path / CARD_NAME, repo.id)
-    with retry_hint(folder, repo_id):
-        return repo.upload(stage, "Upload with hf-pdd")
-
-
-def _point_card_at(card: Path, repo_id: str) -> None:
-    """Make a generated card's examples load the repository that it goes to, whichever it was written for."""
-    text = read_card(card)
-    if text and not is_edited(text):
-        card.write_text(
-            seal(_EXAMPLE_REPO.sub(lambda found: found[1] + repo_id, text)), encoding="utf-8", newline="\n"
-        )
