@@ -1,0 +1,46 @@
+"""`hf-pdd train --push_to_hub`, from image folders to a model that loads."""
+
+import json
+
+import pytest
+from huggingface_hub import ModelCard
+from PIL import Image
+from stand_in_hub import TOKEN
+from transformers import pipeline
+
+from hf_pdd.cli import main
+
+COLOURS = ["blue", "red"]
+
+
+def recipe_flags(folder):
+    for colour in COLOURS:
+        (folder / "photos" / colour).mkdir(parents=True)
+        for index in range(10):
+            Image.new("RGB", (20 + index, 20), colour).save(folder / "photos" / colour / f"{index}.png")
+    return [
+        *("train", "image_classification", "--model", "test_resnet", "--image_size", "16", "--use_cpu"),
+        *("--dataset", str(folder / "photos"), "--output_dir", str(folder / "run"), "--num_train_epochs", "2"),
+        *("--push_to_hub", "--hub_model_id", "alice/colours", "--hub_token", TOKEN, "--dataloader_num_workers", "0"),
+    ]
+
+
+def test_a_recipe_pushes_its_model_and_nothing_private(hub, tmp_path):
+    main(recipe_flags(tmp_path))
+
+    files = hub.repos["alice/colours"].files
+    saved = [path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert not any(TOKEN.encode() in data for data in [*saved, *(data for _, data in hub.uploaded())])
+    assert str(tmp_path).encode() not in files["README.md"] + files["settings.yaml"]
+    card = ModelCard.load("alice/colours")
+    assert "hf-pdd train image_classification" in card.text and card.data.base_model is None
+    results = {result.metric_type: result.metric_value for result in card.data.eval_results}
+    assert results["accuracy"] == json.loads(files["all_results.json"])["eval_accuracy"]
+    answers = pipeline("image-classification", model="alice/colours", device="cpu")(Image.new("RGB", (20, 20)))
+    assert sorted(answer["label"] for answer in answers) == COLOURS
+
+
+def test_an_unknown_recipe_lists_the_known_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "minst"])
+    assert "fashion_mnist" in capsys.readouterr().err
