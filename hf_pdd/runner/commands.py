@@ -24,6 +24,8 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
         run = Run(Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv))
     results = run.train()
     if run.trainer.is_world_process_zero():
+        if share := results.get("resize_pixel_share"):
+            print(f"Progressive resizing used {share:.1%} of those datapoints' pixels.")
         skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
         print(f"Accuracy {results['eval_accuracy']:.2%}.{skipped} The model is in {run.settings.output_dir}.")
     return results

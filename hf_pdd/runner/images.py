@@ -16,9 +16,9 @@ from ..vision.folders import folder_splits
 from ..vision.mixin import ImageBatchMixin
 from ..vision.models import ImageModel, find_model
 from ..vision.views import AutoAugmented, ProgressiveResize, RandomCrop, View
-from .options import ImageOptions
+from .options import ImageOptions, Options
 from .sources import split_of
-from .splits import Split, distinct, find_column, load_splits
+from .splits import Split, Splits, distinct, find_column, load_splits
 from .workload import Workload
 
 IN_MEMORY_BYTES = 2 * 2**30
@@ -63,9 +63,13 @@ def prepare_images(options: ImageOptions, model: ImageModel | None = None, data:
         model.finetuned_from,
         mixins=(ImageBatchMixin,),
         trainer_keywords={"batch_transform": transform, "callbacks": callbacks, "processing_class": model.processor},
-        fallbacks={"dataloader_num_workers": _workers() if isinstance(train, EncodedImages) else 0},
+        fallbacks={"dataloader_num_workers": loader_workers() if isinstance(train, EncodedImages) else 0},
         unreadable=unreadable,
     )
+
+
+def load_image_splits(options: Options) -> Splits:
+    return load_splits(options, partial(folder_splits, split_of=split_of))
 
 
 def _load(
@@ -74,7 +78,7 @@ def _load(
     view: View = crop or model.view
     if options.auto_augment:
         view = AutoAugmented(view, options.auto_augment, model.size, model.mean)
-    splits = load_splits(options, partial(folder_splits, split_of=split_of))
+    splits = load_image_splits(options)
     train_files = _image_column(splits.train, options)
     if options.cache_size:
         cache_dir = Path(options.cache_dir).expanduser() if options.cache_dir else None
@@ -113,6 +117,6 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _workers() -> int:
+def loader_workers() -> int:
     """Each process gets its share of the cores, less one for itself."""
     return min(max(_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1, 0), 16)

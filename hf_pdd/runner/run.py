@@ -8,6 +8,7 @@ from transformers import Trainer, set_seed
 
 from ..trainer import PDDTrainer
 from ..vision.batches import IGNORED
+from ..vision.views import ProgressiveResize
 from . import output
 from .images import prepare_images
 from .options import ImageOptions, Options, TextOptions
@@ -72,6 +73,9 @@ class Run:
         results = trainer.train(resume_from_checkpoint=self.checkpoint).metrics
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
         results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
+        if not self.plain and (resize := trainer.pop_callback(ProgressiveResize)):
+            datapoints = [record.datapoints for record in trainer.pdd_history]
+            results["resize_pixel_share"] = resize.pixel_share(datapoints, trainer.state.num_train_epochs)
         if workload.unreadable:
             seen = trainer.accelerator.reduce(torch.cat(workload.unreadable).int().to(args.device))
             results["skipped_images"] = int(seen.count_nonzero())

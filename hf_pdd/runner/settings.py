@@ -47,7 +47,7 @@ class Settings:
             base.pop("lr_stages", None)
 
         self.recipe, self.given = recipe, given
-        self.values = {"protocol": protocol} | base | given
+        self.values: dict[str, Any] = {"protocol": protocol} | base | given
         for name in self.values:
             if name not in known:
                 raise ValueError(f"Unknown setting {name}.{did_you_mean(name, known)}")

@@ -104,5 +104,5 @@ def _read(files: list[Path]) -> Dataset:
         raise ValueError(f"Cannot read {files[0]}. Give a folder, or a Parquet, CSV or JSON Lines file.")
     try:
         return Dataset.from_parquet([glob.escape(str(file.absolute())) for file in files])
-    except datasets.exceptions.DatasetGenerationError as error:
-        raise ValueError(f"Cannot read the Parquet files in {files[0].parent}: {error.__cause__}") from error
+    except (ValueError, datasets.exceptions.DatasetGenerationError) as error:
+        raise ValueError(f"Cannot read the Parquet files in {files[0].parent}: {error.__cause__ or error}") from error

@@ -1,15 +1,14 @@
 """From an image file, in whatever state it is, to upright 8-bit pixels."""
 
 import io
+import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
-from torchvision.io import ImageReadMode, decode_jpeg
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 # What undoes each EXIF orientation. ImageOps.exif_transpose also rewrites the metadata, and fails if that is broken.
 _UPRIGHT = {
@@ -43,12 +42,20 @@ def decode_image(data: bytes) -> Image.Image:
     return _normalise(*_open(data))
 
 
-def decode_tensor(data: bytes) -> torch.Tensor:
-    """Decode to uint8 RGB with the shape (3, height, width)."""
+def decode_part(data: bytes, choose: Callable[[Image.Image], tuple[int, int, int, int]], size: int) -> Image.Image:
+    """Decode the part (top, left, height, width) that `choose` picks from the image's size alone.
+
+    A JPEG is decoded at a half, a quarter or an eighth of its size, if the part's sides keep `size` pixels.
+    """
     image, turn = _open(data)
-    if image.format == "JPEG" and image.mode in ("RGB", "L") and turn is None:
-        return decode_jpeg(torch.frombuffer(bytearray(data), dtype=torch.uint8), ImageReadMode.RGB)
-    return pil_to_tensor(_normalise(image, turn).convert("RGB"))
+    top, left, height, width = choose(image)
+    box = left, top, left + width, top + height
+    if (spare := min(height, width) / size) >= 2:
+        full_width = image.width
+        image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
+        scale = round(full_width / image.width)
+        box = box[0] // scale, box[1] // scale, box[2] // scale, box[3] // scale
+    return _normalise(image.crop(box), turn)
 
 
 def _open(data: bytes) -> tuple[Image.Image, Image.Transpose | None]:
@@ -60,6 +67,8 @@ def _open(data: bytes) -> tuple[Image.Image, Image.Transpose | None]:
             image = Image.open(io.BytesIO(data))
         except Image.UnidentifiedImageError:
             raise ValueError("it is not an image") from None
+        if image.format == "TIFF":  # Pillow turns these itself
+            return image, None
         try:
             return image, _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
         except Exception:  # broken metadata raises many types, and says nothing about the pixels
@@ -68,8 +77,6 @@ def _open(data: bytes) -> tuple[Image.Image, Image.Transpose | None]:
 
 def _normalise(image: Image.Image, turn: Image.Transpose | None) -> Image.Image:
     image.load()
-    if image.format == "TIFF":  # Pillow turns these as it loads them
-        turn = None
     if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     elif image.mode not in ("L", "RGB"):

@@ -44,7 +44,7 @@ def _read_split(folder: Path) -> Dataset:
     classes = {sub.name: paths for sub in _subfolders(folder) if (paths := _sorted_images(sub))}
     if classes and _has_images(folder):
         logger.warning(f"Leaving out the images directly in {folder}: they are in no class folder.")
-    groups = list(classes.items()) or [(None, _sorted_images(folder))]
+    groups: list[tuple[str | None, pa.Array]] = list(classes.items()) or [(None, _sorted_images(folder))]
     paths = pa.concat_arrays([group for _, group in groups])
     if not len(paths):
         raise ValueError(f"{folder} holds no Parquet files and no images. Expected train/CLASS/*.jpg or CLASS/*.jpg.")

@@ -36,21 +36,32 @@ class ImageBatchMixin(_Base):
     def compute_loss(
         self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any
     ) -> Any:
-        transform = self.batch_transform
-        if model.training:
-            inputs["pixel_values"] = transform(inputs["pixel_values"], training=True)
-        if not (model.training and (transform.mixup or transform.cutmix)):
+        if not model.training:
             return super().compute_loss(model, inputs, return_outputs=return_outputs, **kwargs)
+        inputs["pixel_values"] = self.batch_transform(inputs["pixel_values"], training=True)
+        if lone := len(inputs["pixel_values"]) == 1 < self.args.train_batch_size:
+            # One row left over has no batch statistics. Trainer puts these layers back before the next step.
+            for module in model.modules():
+                if isinstance(module, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+                    module.eval()
+        if self.batch_transform.mixup or self.batch_transform.cutmix:
+            loss, outputs = self._mixed_loss(model, inputs)
+        else:
+            loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
+        if lone:  # it counts as one row, not as a whole batch
+            loss = loss / self.args.train_batch_size
+        return (loss, outputs) if return_outputs else loss
 
-        # PDD reads the soft targets from `inputs`. The model must not get them: it would switch to a multi-label loss.
-        inputs["pixel_values"], inputs["labels"] = transform.mix(
+    def _mixed_loss(self, model: torch.nn.Module, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
+        images, targets = self.batch_transform.mix(
             inputs["pixel_values"], inputs["labels"], self.model.config.num_labels
         )
-        outputs = model(pixel_values=inputs["pixel_values"])
-        targets, smoothing = inputs["labels"], self.args.label_smoothing_factor
+        # PDD reads the soft targets here. The model must not get them: it would switch to a multi-label loss.
+        inputs["labels"] = targets
+        outputs = model(pixel_values=images)
         # Smoothed by hand, so that an ignored row's all-zero target stays zero.
-        loss = F.cross_entropy(outputs["logits"], targets.lerp(targets.mean(1, keepdim=True), smoothing))
-        return (loss, outputs) if return_outputs else loss
+        smoothed = targets.lerp(targets.mean(1, keepdim=True), self.args.label_smoothing_factor)
+        return F.cross_entropy(outputs["logits"], smoothed), outputs
 
     def prediction_step(self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         pixel_values = self.batch_transform(inputs["pixel_values"].to(self.args.device))

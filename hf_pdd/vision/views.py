@@ -1,6 +1,5 @@
 """The part of an image file that the network sees: a random crop for training, or the model's fixed view."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 from transformers import TrainerCallback
 
-from .decode import decode_image, decode_tensor
+from .decode import decode_image, decode_part
 
 View = Callable[[bytes], torch.Tensor]
 """From a file's content to uint8 pixels with the shape (1 or 3, height, width)."""
@@ -44,11 +43,14 @@ class RandomCrop:
         self.min_area, self.flip = min_area, flip
 
     def __call__(self, data: bytes) -> torch.Tensor:
-        image, size = decode_tensor(data), int(self.size)
-        top, left, height, width = RandomResizedCrop.get_params(image, [self.min_area, 1.0], [3 / 4, 4 / 3])
-        crop = image[None, :, top : top + height, left : left + width]
-        crop = F.interpolate(crop, (size, size), mode="bilinear", antialias=True)[0]
+        size = int(self.size)
+        part = pil_to_tensor(decode_part(data, self._choose, size))
+        # Several times faster than Pillow's resize.
+        crop = F.interpolate(part[None], (size, size), mode="bilinear", antialias=True)[0]
         return crop.flip(-1) if self.flip and torch.rand(()) < 0.5 else crop
+
+    def _choose(self, image: Image.Image) -> tuple[int, int, int, int]:
+        return RandomResizedCrop.get_params(image, [self.min_area, 1.0], [3 / 4, 4 / 3])
 
 
 class AutoAugmented:
@@ -73,9 +75,15 @@ class ProgressiveResize(TrainerCallback):
     def __init__(self, crop: RandomCrop, start: int, end: int) -> None:
         self.crop, self.start, self.end = crop, start, end
 
+    def size(self, round_index: int, rounds: int) -> int:
+        sizes, growing = [*range(self.start, self.end, 32), self.end], int(_GROWTH_ENDS * rounds)
+        return sizes[round_index * (len(sizes) - 1) // growing] if round_index < growing else self.end
+
+    def pixel_share(self, datapoints: list[int], rounds: int) -> float:
+        """The pixels that rounds with these `datapoints` used, as a share of the same rows' at full size."""
+        pixels = sum(count * self.size(index, rounds) ** 2 for index, count in enumerate(datapoints))
+        return pixels / (sum(datapoints) * self.end**2)
+
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        sizes = [*range(self.start, self.end, 32), self.end]
         # Whole rounds, so that a run which resumes within one keeps its size.
-        progress = int(state.epoch or 0) / max(1, math.floor(_GROWTH_ENDS * state.num_train_epochs))
-        stage = len(sizes) - 1 if state.num_train_epochs == 1 else int(min(progress, 1) * (len(sizes) - 1))
-        self.crop.size.fill_(sizes[stage])
+        self.crop.size.fill_(self.size(int(state.epoch or 0), state.num_train_epochs))
