@@ -1,0 +1,43 @@
+"""Scoring a trained model's logits. `score` is each workload's headline measure, in percent."""
+
+import numpy as np
+import torch
+from sklearn import metrics
+from torch.nn import functional
+
+
+def single_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """The test splits are balanced, so there accuracy and balanced accuracy are the same."""
+    guesses = logits.argmax(1)
+    recalls = metrics.recall_score(labels, guesses, average=None, labels=np.unique(labels))
+    return {
+        "score": 100 * metrics.accuracy_score(labels, guesses),
+        "worst_recall": 100 * recalls.min(),
+        "log_loss": functional.cross_entropy(torch.tensor(logits), torch.tensor(labels)).item(),
+    }
+
+
+def multi_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    return {"score": 100 * metrics.f1_score(labels, logits > 0, average="micro")}
+
+
+def entities(names: list[str], logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """F1 over whole entities: the span and the type must both be right."""
+
+    def spans(ids: np.ndarray) -> set[tuple[int, int, int, str]]:
+        found: list[list] = []
+        for row, (tags, scored) in enumerate(zip(ids, labels != -100, strict=True)):
+            for place, (mark, _, kind) in enumerate(names[tag].partition("-") for tag in tags[scored]):
+                if mark == "I" and found and (found[-1][0], *found[-1][2:]) == (row, place, kind):
+                    found[-1][2] += 1
+                elif mark != "O":
+                    found.append([row, place, place + 1, kind])
+        return set(map(tuple, found))
+
+    truth, guesses = spans(labels), spans(logits.argmax(2))
+    return {"score": 200 * len(truth & guesses) / (len(truth) + len(guesses))}
+
+
+def segmentation(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    guesses = functional.interpolate(torch.tensor(logits), size=labels.shape[1:], mode="bilinear").argmax(1)
+    return {"score": 100 * metrics.jaccard_score(labels.ravel(), guesses.ravel(), average="macro")}

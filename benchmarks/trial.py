@@ -1,0 +1,102 @@
+"""One run of one method on one workload."""
+
+import json
+import tempfile
+import time
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+
+from hf_pdd import PDDConfig, PDDTrainer
+
+from .peers import InfoBatch, OrderDP
+from .workloads import SGD, WORKLOADS, Data
+
+
+@dataclass(frozen=True)
+class Trial:
+    workload: str
+    method: str
+    seed: int
+    settings: dict[str, float] = field(default_factory=dict)
+    """The method's own, and `budget`: the share of a full run to spend."""
+
+    @property
+    def key(self) -> str:
+        return json.dumps(vars(self), sort_keys=True)
+
+    def pdd_config(self) -> PDDConfig | None:
+        """`None` for the methods that use plain Trainer."""
+        settings = dict(self.settings)
+        if self.method in ("full", "control"):
+            return None
+        if self.method in ("default", "paper", "none"):
+            return PDDConfig(rule=self.method.replace("default", "adaptive"), **settings)
+        budget = settings.pop("budget", None)
+        return PDDConfig(rule={"infobatch": InfoBatch, "orderdp": OrderDP}[self.method](**settings), budget=budget)
+
+
+@lru_cache(maxsize=4)
+def load(workload: str, root: Path) -> Data:
+    return WORKLOADS[workload].load(root)
+
+
+def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Trainer:
+    workload, data, config = WORKLOADS[trial.workload], load(trial.workload, root), trial.pdd_config()
+    steps = workload.epochs * -(-len(data.train) // workload.batch_size)
+    arguments = {
+        "num_train_epochs": workload.epochs,
+        "max_steps": round(steps * trial.settings["budget"]) if trial.method == "control" else -1,
+        "learning_rate": workload.learning_rate,
+        "per_device_train_batch_size": workload.batch_size,
+        "per_device_eval_batch_size": 256,
+        "warmup_steps": 0.1,
+        "max_grad_norm": 0 if workload.sgd else 1,
+        "bf16": True,
+        "seed": trial.seed,
+        "use_cpu": not torch.cuda.is_available(),
+        "dataloader_pin_memory": False,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "log_level": "error",
+    }
+    set_seed(trial.seed)
+    model, keywords = data.model(), dict(data.keywords)
+    if workload.sgd:
+        keywords["optimizers"] = torch.optim.SGD(model.parameters(), workload.learning_rate, **SGD), None
+    if config is not None:
+        keywords["pdd_config"] = config
+    trainer_class = type("BenchmarkTrainer", (*data.mixins, Trainer if config is None else PDDTrainer), {})
+    args = TrainingArguments(output_dir, **arguments | workload.arguments | overrides)
+    trainer = trainer_class(model, args, train_dataset=data.train, **keywords)
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def run(trial: Trial, root: Path) -> dict[str, Any]:
+    data = load(trial.workload, root)
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer, datapoints = build(trial, root, output_dir), 0
+
+        def count(module: torch.nn.Module, args: Any, output: Any) -> None:
+            nonlocal datapoints
+            datapoints += len(output["logits"])
+
+        # Counted at the network, the same way for every method.
+        with trainer.model.register_forward_hook(count):
+            cpu, wall = time.process_time(), time.perf_counter()
+            trainer.train()
+            cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
+        trainer.args.train_sampling_strategy = "sequential"
+        scores = {split: data.score(*trainer.predict(getattr(data, split))[:2]) for split in ("validation", "test")}
+    return {
+        **vars(trial),
+        "datapoints": datapoints,
+        "cpu_seconds": round(cpu, 2),
+        "wall_seconds": round(wall, 2),
+        **{split: {name: round(float(v), 4) for name, v in values.items()} for split, values in scores.items()},
+    }

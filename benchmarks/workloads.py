@@ -1,0 +1,184 @@
+"""The workloads of the rule benchmark. Models, schedules, seeds and splits are fixed here, before any tuning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import transformers
+
+from hf_pdd.vision.augment import BatchTransform
+from hf_pdd.vision.batches import TensorImages
+from hf_pdd.vision.decode import decode_image
+from hf_pdd.vision.mixin import ImageBatchMixin
+
+from . import scenes, scoring
+from .networks import SmallCNN
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SGD = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "fused": True}
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Any
+    validation: Any
+    test: Any
+    model: Callable[[], torch.nn.Module]
+    mixins: tuple[type, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+    score: Callable[[np.ndarray, np.ndarray], dict[str, float]] = scoring.single_label
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    load: Callable[[Path], Data]
+    epochs: int
+    learning_rate: float
+    batch_size: int
+    measure: str = "accuracy"
+    sgd: bool = False
+    arguments: dict[str, Any] = field(default_factory=dict)
+    seeds: tuple[int, ...] = (0, 1, 2)
+
+
+def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers for training, and the fixed tenth for validation."""
+    order = np.random.default_rng(0).permutation(count)
+    return np.sort(order[count // 10 :]), np.sort(order[: count // 10])
+
+
+def read_images(path: Path, grey: bool) -> TensorImages:
+    table = pd.read_parquet(path)
+    pixels = np.stack([np.asarray(decode_image(file["bytes"])) for file in table.drop(columns="label").iloc[:, 0]])
+    pixels = pixels.reshape(*pixels.shape[:3], -1)[..., : 1 if grey else 3]
+    return TensorImages(torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor(table["label"].to_numpy()))
+
+
+def _images(name: str, root: Path, alter: Callable[[TensorImages], TensorImages] = lambda rows: rows) -> Data:
+    grey = name == "fashion_mnist"
+    rows, test = (read_images(root / name / f"{split}.parquet", grey) for split in ("train", "test"))
+    train, validation = (_subset(rows, part) for part in hold_out(len(rows)))
+    mean, std = ((0.286,), (0.353,)) if grey else ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    transform = BatchTransform(mean, std, shift=2, flip=True, channels_last=True)
+    model = partial(SmallCNN, channels=len(mean))
+    return Data(alter(train), validation, test, model, (ImageBatchMixin,), {"batch_transform": transform})
+
+
+def _subset(rows: TensorImages, index: np.ndarray) -> TensorImages:
+    return TensorImages(rows.images[index], rows.labels[index])
+
+
+def _redraw_a_fifth(rows: TensorImages) -> TensorImages:
+    rng = np.random.default_rng(1)
+    redrawn = rng.permutation(len(rows))[: len(rows) // 5]
+    rows.labels[redrawn] = torch.from_numpy(rng.integers(10, size=len(redrawn)))
+    return rows
+
+
+def _long_tail(rows: TensorImages) -> TensorImages:
+    return _subset(rows, np.random.default_rng(1).random(len(rows)) < 50.0 ** (-rows.labels.numpy() / 9))
+
+
+def _fine_tuning(root: Path) -> Data:
+    data = _images(
+        "cifar10", root, lambda rows: _subset(rows, np.random.default_rng(1).permutation(len(rows))[:10_000])
+    )
+    load = transformers.AutoModelForImageClassification.from_pretrained
+    return replace(data, model=partial(load, "timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True))
+
+
+def _text(train: list, test: list, head: Any, collator: Any, **config: Any) -> Data:
+    def model() -> torch.nn.Module:
+        network = head.from_pretrained(MINILM, num_hidden_layers=2, **config)
+        network.base_model.embeddings.requires_grad_(False)
+        return network
+
+    fit, validation = ([train[row] for row in part] for part in hold_out(len(train)))
+    return Data(fit, validation, test, model, keywords={"data_collator": collator})
+
+
+def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config: Any) -> Data:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
+    train, test = (
+        [
+            {"input_ids": tokenizer(text, truncation=True, max_length=32)["input_ids"], "labels": label(value)}
+            for text, value in table.itertuples(index=False)
+        ]
+        for table in tables
+    )
+    collator = transformers.DataCollatorWithPadding(tokenizer)
+    return _text(train, test, transformers.AutoModelForSequenceClassification, collator, **config)
+
+
+def _banking77(root: Path) -> Data:
+    tables = [pd.read_csv(root / "banking77" / f"{split}.csv") for split in ("train", "test")]
+    return _sentences(tables, sorted(set(tables[0]["category"])).index, num_labels=77)
+
+
+def _json_lines(folder: Path) -> list[pd.DataFrame]:
+    return [pd.read_json(folder / f"{split}.jsonl", lines=True) for split in ("train", "test")]
+
+
+def _nlupp(root: Path) -> Data:
+    tables = _json_lines(root / "nlupp_banking")
+    names = sorted({name for table in tables for held in table["labels"] for name in held})
+    config = {"num_labels": len(names), "problem_type": "multi_label_classification"}
+    data = _sentences(tables, lambda held: [float(name in held) for name in names], **config)
+    return replace(data, score=scoring.multi_label)
+
+
+def _wnut17(root: Path) -> Data:
+    tables, tokenizer = _json_lines(root / "wnut17"), transformers.AutoTokenizer.from_pretrained(MINILM)
+    names = sorted({tag for tags in tables[0]["ner_tags"] for tag in tags})
+
+    def encode(tokens: list[str], tags: list[str]) -> dict[str, list[int]]:
+        encoded = tokenizer(tokens, is_split_into_words=True)
+        words = encoded.word_ids()
+        # A word's first piece carries its tag.
+        labels = [-100 if w is None or w == words[i - 1] else names.index(tags[w]) for i, w in enumerate(words)]
+        return {"input_ids": encoded["input_ids"], "labels": labels}
+
+    train, test = ([encode(*row) for row in table.itertuples(index=False)] for table in tables)
+    collator = transformers.DataCollatorForTokenClassification(tokenizer)
+    data = _text(train, test, transformers.AutoModelForTokenClassification, collator, num_labels=len(names))
+    return replace(data, score=partial(scoring.entities, names))
+
+
+def _scenes(root: Path) -> Data:
+    items, test = (read_images(root / "fashion_mnist" / f"{split}.parquet", True) for split in ("train", "test"))
+    rows = scenes.compose(items, 4000)
+    train, validation = ([rows[row] for row in part] for part in hold_out(len(rows)))
+    return Data(train, validation, scenes.compose(test, 1000), scenes.segformer, score=scoring.segmentation)
+
+
+_FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
+_BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
+_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=_BY_LENGTH)
+
+WORKLOADS = {
+    "fashion": _FASHION,
+    "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
+    "banking": _BANKING,
+    "noisy": replace(
+        _FASHION, title="Fashion-MNIST, 20% of labels redrawn", load=partial(_FASHION.load, alter=_redraw_a_fifth)
+    ),
+    "long_tail": replace(
+        _FASHION,
+        title="Fashion-MNIST, 50:1 long tail",
+        load=partial(_FASHION.load, alter=_long_tail),
+        measure="balanced accuracy",
+    ),
+    "fine_tune": Workload(
+        "Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128, seeds=(0, 1)
+    ),
+    "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
+    "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=_BY_LENGTH),
+    "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=_BY_LENGTH),
+    "segmentation": Workload("Synthetic Fashion-MNIST scenes (segmentation)", _scenes, 12, 3e-3, 16, "mean IoU"),
+}
