@@ -71,6 +71,8 @@ class Run:
                 + (f" Resuming from {self.checkpoint}." if self.checkpoint else "")
             )
         results = trainer.train(resume_from_checkpoint=self.checkpoint).metrics
+        if args.enable_jit_checkpoint and trainer.state.global_step < trainer.state.max_steps:
+            raise SystemExit("Stopped by a signal, after a checkpoint. The same command resumes the run.")
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
         results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
         if not self.plain and (resize := trainer.pop_callback(ProgressiveResize)):

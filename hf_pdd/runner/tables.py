@@ -23,7 +23,7 @@ def read_tables(paths: list[Path]) -> Dataset:
         frames.append(frame.map(lambda cell: cell.strip() or None, na_action="ignore").dropna(how="all"))
         if frames[-1].empty:
             raise ValueError(f"{path} has no rows.")
-    return Dataset.from_pandas(pd.concat(frames).dropna(axis=1, how="all"), preserve_index=False)
+    return Dataset.from_pandas(pd.concat(frames).astype("string"), preserve_index=False)
 
 
 def _read_csv(path: Path, text: str) -> pd.DataFrame:
@@ -37,7 +37,8 @@ def _read_csv(path: Path, text: str) -> pd.DataFrame:
             f"Cannot read {path} as a table separated by {separator!r}: {str(error).strip()}. The first line must "
             "name the columns, and a cell that holds the separator needs double quotes around it."
         ) from None
-    rows = rows[rows.fillna("").ne("").any(axis=1)]
+    filled = rows.fillna("").ne("")
+    rows = rows.loc[filled.any(axis=1), filled.any(axis=0)]
     names = [name.strip() or f"column {number}" for number, name in enumerate(rows[:1].to_numpy().flat, 1)]
     if len(set(names)) < len(names):
         raise ValueError(f"The first line of {path} must give each column its own name, but it reads {names}.")

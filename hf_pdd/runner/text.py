@@ -56,4 +56,6 @@ def _text_columns(rows: Dataset, options: TextOptions, label_column: str) -> lis
         columns.append(find_column(rows, options.text_pair_column, "text_pair_column", (), ()))
     if wrong := [column for column in columns if column not in texts]:
         raise ValueError(f"The column {wrong[0]!r} holds no text. Choose from {fitting}.")
+    if rows.data.column(columns[0]).null_count == rows.data.num_rows:
+        raise ValueError(f"The column {columns[0]!r} is empty. Name the one with the text in --text_column.")
     return columns

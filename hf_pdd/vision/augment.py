@@ -34,10 +34,11 @@ class BatchTransform:
         if training and (self.shift or self.flip):
             images = shift_and_flip(images, self.shift, self.flip)
         scale, offset = _scale_and_offset(self.mean, self.std, images.device)
-        images = torch.addcmul(offset, images.float(), scale)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        images = images.expand(-1, len(scale), -1, -1).to(torch.float32, memory_format=layout).mul_(scale).add_(offset)
         if training and self.erase:
             images = RandomErasing(self.erase, mode="pixel", device=images.device)(images)
-        return images.contiguous(memory_format=torch.channels_last) if self.channels_last else images
+        return images
 
     def mix(self, images: torch.Tensor, labels: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Blend each row with its neighbour, by Mixup or CutMix. Return the images and their soft targets."""

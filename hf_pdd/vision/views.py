@@ -1,5 +1,6 @@
 """The part of an image file that the network sees: a random crop for training, or the model's fixed view."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import timm.data
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torchvision.transforms import RandomResizedCrop
+from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 from transformers import TrainerCallback
 
@@ -47,10 +48,10 @@ class RandomCrop:
         part = pil_to_tensor(decode_part(data, self._choose, size))
         # Several times faster than Pillow's resize.
         crop = F.interpolate(part[None], (size, size), mode="bilinear", antialias=True)[0]
-        return crop.flip(-1) if self.flip and torch.rand(()) < 0.5 else crop
+        return crop.flip(-1) if self.flip and random.random() < 0.5 else crop
 
     def _choose(self, image: Image.Image) -> tuple[int, int, int, int]:
-        return RandomResizedCrop.get_params(image, [self.min_area, 1.0], [3 / 4, 4 / 3])
+        return RandomResizedCropAndInterpolation.get_params(image, (self.min_area, 1.0), (3 / 4, 4 / 3))
 
 
 class AutoAugmented:

@@ -141,7 +141,7 @@ def test_a_transformers_model_keeps_its_own_preprocessing(photos):
 def test_a_text_model_learns_and_answers_with_the_labels_as_typed(tmp_path):
     rows = "".join(f"{'the ' * (row % 4)}{word};{label}\n" for row in range(20) for label, word in WORDS.items())
     (tmp_path / "rows.csv").write_text(f"Request;Category\n{rows}")
-    argv = [*TINY, "--model", str(write_bert(tmp_path / "bert")), "--dataset", "rows.csv", "--learning_rate", "0.02"]
+    argv = [*TINY, "--model", str(write_bert(tmp_path / "bert")), "--dataset", "rows.csv", "--learning_rate", "0.01"]
 
     results = train(text_classification.RECIPE, [*argv, "--num_train_epochs", "10", "--save_strategy", "no"])
 

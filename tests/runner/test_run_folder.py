@@ -44,6 +44,23 @@ def test_an_interrupted_run_resumes_by_itself_to_the_same_weights(photos):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+def test_a_run_that_stops_for_a_signal_does_not_count_as_finished(photos):
+    argv = [*TINY, "--dataset", str(photos), "--num_train_epochs", "2", "--enable_jit_checkpoint"]
+    run = Run(Settings.from_argv(cifar10.RECIPE, argv))
+    (jit,) = (callback for callback in run.trainer.callback_handler.callbacks if hasattr(callback, "jit_manager"))
+
+    class Signal(TrainerCallback):
+        def on_optimizer_step(self, args, state, control, **kwargs):
+            jit.jit_manager.is_checkpoint_requested = state.global_step == 3
+
+    run.trainer.add_callback(Signal())
+    with pytest.raises(SystemExit, match="resumes the run"):
+        run.train()
+
+    results = train(cifar10.RECIPE, argv)
+    assert (results["resumed"], results["pdd_rounds"]) == (True, 2)
+
+
 def test_a_finished_run_is_replaced_only_when_asked(photos, tmp_path):
     argv = [*TINY, "--dataset", str(photos), "--output_dir", "out", "--rule", "none", "--hub_token", "hf_secret"]
     train(cifar10.RECIPE, [*argv, "--num_train_epochs", "2"])

@@ -28,7 +28,9 @@ def write_bert(folder):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", *WORDS.values()]
     BertTokenizer(vocab={word: index for index, word in enumerate(vocabulary)}).save_pretrained(folder)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
-    BertModel(BertConfig(vocab_size=len(vocabulary), **sizes)).save_pretrained(folder)
+    BertModel(
+        BertConfig(vocab_size=len(vocabulary), initializer_range=0.2, hidden_dropout_prob=0.0, **sizes)
+    ).save_pretrained(folder)
     return folder
 
 

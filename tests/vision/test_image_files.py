@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 
 import datasets
 import numpy as np
@@ -113,7 +114,7 @@ def test_many_unreadable_images_are_an_error():
 
 def test_each_image_gets_its_own_crop_and_policy():
     image = encode(Image.effect_noise((64, 48), 60).convert("RGB"))
-    torch.manual_seed(0)
+    random.seed(0)
     for view in (RandomCrop(16), AutoAugmented(RandomCrop(16), "rand-m9-mstd0.5", 16, (0.5, 0.5, 0.5))):
         pixels = EncodedImages(column(image), torch.zeros(1).long(), view).fetch([0] * 8)["pixel_values"]
         assert pixels.dtype == torch.uint8
