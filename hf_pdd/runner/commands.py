@@ -36,7 +36,7 @@ def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
     with _command_line():
         parser = FlagParser(recipe, "compare")
         parser.add_argument("--seeds", type=int, nargs="+", help="Repeat all three runs with each of these seeds.")
-        given = {"output_dir": f"runs/{recipe.name}-compare"} | parser.read(argv)
+        given: dict[str, Any] = {"output_dir": f"runs/{recipe.name}-compare"} | parser.read(argv)
         seeds = given.pop("seeds", None)
         settings = Settings(recipe, **given)
         if refused := [name for name in ("push_to_hub", "resume_from_checkpoint") if settings.values.get(name)]:

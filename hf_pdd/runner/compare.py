@@ -22,7 +22,8 @@ def run_once(settings: Settings, workload: Workload, plain: bool = False) -> Res
 
 
 def without_pdd(settings: Settings) -> Settings:
-    return settings.but(**{field.name: None for field in fields(PDDConfig)} | {"rule": "none"})
+    plain = {"rule": "none", "hub_token": None}  # a plain Trainer would save the token
+    return settings.but(**{field.name: None for field in fields(PDDConfig)} | plain)
 
 
 def control_of(full: Settings, full_results: Results, datapoints: int) -> Settings:

@@ -96,8 +96,9 @@ def test_compare_gives_the_control_pdds_cost_and_a_whole_schedule(photos, capsys
     argv = [*TINY, "--dataset", str(photos), "--num_train_epochs", "4", "--max_train_samples", "44", "--seed", "1"]
     argv += ["--budget", "0.6", "--logging_strategy", "steps", "--logging_steps", "1", "--output_dir", "out"]
 
-    results = compare(cifar10.RECIPE, argv)
+    results = compare(cifar10.RECIPE, [*argv, "--hub_token", "hf_secret"])
 
+    assert not [path for path in Path("out").rglob("*.bin") if b"hf_secret" in path.read_bytes()]
     assert {f"{arm}-1": runs[0]["datapoints"] for arm, runs in results.items()} == rows
     assert rows["pdd-1"] <= rows["control-1"] < rows["pdd-1"] + 16 < rows["full-1"] == 176
     state = read_json(Path(f"out/control-1/checkpoint-{results['control'][0]['steps']}/trainer_state.json"))
