@@ -14,7 +14,7 @@ import torch
 import transformers
 from filelock import FileLock, Timeout
 
-from . import plan, trial
+from . import plan, rules_report, trial
 from .markdown import RESULTS, parser_for
 
 LOG = RESULTS / "rules.jsonl"
@@ -55,6 +55,7 @@ def main() -> None:
     RESULTS.mkdir(exist_ok=True)
     while run_next(options.data, options.workloads, options.methods):
         pass
+    rules_report.write(read_results(), options.out)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,10 @@
 """`PDDTrainer`: the wiring between Trainer's loop and PDD's rounds."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, TrainOutput, get_last_checkpoint
 
 from .config import PDDConfig
@@ -19,6 +17,7 @@ from .loop.run import Run
 from .loop.schedule import replayed_to
 from .loop.step import Findings
 from .loop.upstream import check_hooks
+from .loop.watch import watching
 from .publish.hub import PublishingTrainer
 from .selection.history import History
 from .selection.selector import Selector
@@ -52,7 +51,8 @@ class PDDTrainer(PublishingTrainer):
 
     def pdd_doubtful_rows(self, count: int = 100) -> list[int]:
         """Numbers of the training rows that stayed most in doubt, worst first. Wrong labels gather here."""
-        return [] if self._pdd_selector is None else self._pdd_selector.doubtful_rows(count).tolist()
+        selector = self._pdd_flow.run.selector if self._pdd_flow else self._pdd_selector
+        return [] if selector is None else selector.doubtful_rows(count).tolist()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As `Trainer.train`. A checkpoint that a kill cut short gives way to the last whole one."""
@@ -67,9 +67,11 @@ class PDDTrainer(PublishingTrainer):
             self._pdd_release()
 
     def _pdd_release(self) -> None:
-        """Drop the run's callbacks, and with them its loader's workers."""
+        """Let go of all that only a run in progress needs."""
         if self._pdd_flow is not None:
             self._pdd_flow.uninstall()
+            self._pdd_flow.run.feed.close()
+            self._pdd_selector = self._pdd_flow.run.selector
         self._pdd_flow = None
 
     def _init_training_state(
@@ -113,7 +115,7 @@ class PDDTrainer(PublishingTrainer):
         )
         if self._pdd_saved is not None:
             self._pdd_saved.restore(run)
-        self.pdd_history, self._pdd_selector = run.history, run.selector
+        self.pdd_history = run.history
         self._pdd_digest: str | None = None
         self._pdd_flow = RoundsCallback(run, self.args, self._pdd_run_dir, self.callback_handler.callbacks)
         self._pdd_flow.install()
@@ -145,29 +147,8 @@ class PDDTrainer(PublishingTrainer):
             "num_update_steps_per_epoch": -(-len(run.feed) // self.args.gradient_accumulation_steps),
             "resume_from_checkpoint": None,
         }
-        with self._pdd_watching(run):
+        with watching(self, run):
             super()._run_epoch(**kwargs | remaining)
-
-    @contextmanager
-    def _pdd_watching(self, run: Run) -> Iterator[None]:
-        """Wrap `training_step` on the instance, where no subclass's override can get round it."""
-        patched, training_step = vars(self).get("training_step"), self.training_step
-
-        def watched(model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-            assert run.round is not None
-            train = partial(training_step, model, inputs, *args, **kwargs)
-            loss = run.observer.watch(train, model, inputs, run.feed.served.popleft(), run.round)
-            run.round.done += 1
-            self._pdd_selector = run.begin_selecting()
-            return loss
-
-        vars(self)["training_step"] = watched
-        try:
-            yield
-        finally:
-            del self.training_step
-            if patched is not None:
-                vars(self)["training_step"] = patched
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
         assert self._pdd_flow is not None

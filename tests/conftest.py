@@ -1,6 +1,16 @@
+import gc
 import os
+
+import pytest
 
 # Set before the libraries read them: the tests use no network.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_XET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """Each train() runs a full garbage collection, which would rescan all the imported libraries."""
+    gc.collect()
+    gc.freeze()

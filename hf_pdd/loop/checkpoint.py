@@ -130,7 +130,8 @@ class Saved:
             generator.set_state(torch.from_numpy(state))
 
         if stored := self._part("round"):
-            run.round = Round(**{"weights": None} | {k: v.item() if v.ndim == 0 else v for k, v in stored.items()})
+            values: dict[str, Any] = {key: value if value.ndim else value.item() for key, value in stored.items()}
+            run.round = Round(weights=values.pop("weights", None), **values)
             # They are every process's readings, so one process takes them.
             run.observer.readings = [self._part("readings")] if run.feed.accelerator.is_main_process else []
             if (geometry := Geometry(**facts["geometry"])) != run.feed.geometry:

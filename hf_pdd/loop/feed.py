@@ -138,6 +138,10 @@ class Feed:
         self._tickets.spans = round_.remaining(self.geometry, self.accelerator.process_index)
         self._tickets.seed = int(np.random.SeedSequence([seed, epoch, round_.offset]).generate_state(1)[0])
 
+    def close(self) -> None:
+        """Stop persistent workers now. Left to the garbage collector, each takes five seconds to give up."""
+        del self._loader
+
     def __len__(self) -> int:
         return len(self._tickets)
 

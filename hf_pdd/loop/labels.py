@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 import datasets
+import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -61,4 +62,8 @@ def _stored_labels(dataset: Any, keys: list[str]) -> list[Any] | None:
         feature = dataset.features.get(key)
         if isinstance(getattr(feature, "feature", feature), datasets.Value | datasets.ClassLabel):
             return dataset.select_columns(key).with_format("arrow")[:][key].to_pylist()
+    for name in ("labels", "targets"):  # the usual names, torchvision's among them
+        labels = getattr(dataset, name, None)
+        if isinstance(labels, Tensor | np.ndarray) and labels.shape == (len(dataset),):
+            return labels.tolist()
     return None

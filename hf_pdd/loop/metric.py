@@ -60,7 +60,7 @@ def _users(metric: Any, tally: Tally, mask: np.ndarray, num_classes: int) -> np.
     signature = inspect.signature(getattr(metric, "_compute", function))
     # Without all the labels, an absent class would shift the ones after it.
     offered = {"labels": list(range(num_classes)), "average": None}
-    inputs = {"predictions": predictions, "references": references}
+    inputs: dict[str, Any] = {"predictions": predictions, "references": references}
     inputs |= {name: value for name, value in offered.items() if name in signature.parameters}
     try:
         signature.bind(**inputs)

@@ -68,8 +68,9 @@ class Observer:
         self._check(step)
         assert step.logits is not None
         assert self.findings.task is not None
-        target = step.target if step.target is not None else find_labels(batch, self.findings.keys)
-        target = (target if isinstance(target, Tensor) else step.labels).to(step.logits.device, non_blocking=True)
+        target = step.target if step.target is not None else find_labels(step.batch, self.findings.keys)
+        fits = isinstance(target, Tensor) and target.shape[:1] == step.labels.shape[:1]
+        target = (target if fits else step.labels).to(step.logits.device, non_blocking=True)
         if self._first:
             self._check_first(step, target)
         # Hard labels that the step swapped in are what the rows were trained on.
@@ -78,6 +79,11 @@ class Observer:
         self._waiting.append(_Read(values, fetched.slots, loss.detach()))
         self._values += sum(value.numel() for value in values.values())
         return loss
+
+    def follow(self, inputs: Any) -> None:
+        """Trainer hands the loss a copy of the batch. Mixup leaves the labels that it trains on in that copy."""
+        if self._step is not None:
+            self._step.batch = inputs
 
     def end_window(self, skipped: bool, round_: Round) -> None:
         """After an optimizer step. If it was `skipped` for an overflow, its rows taught the model nothing."""

@@ -1,4 +1,4 @@
-"""The default rule: train on each row about as often as the model doubts it."""
+"""The default rule: a class's score sets how much of it stays, and doubt picks the rows. See docs/rules.md."""
 
 from dataclasses import dataclass
 
@@ -6,11 +6,21 @@ import numpy as np
 
 from .rule import Observations, Rule, Selection
 
+# However well a class does, it gets this many more passes over the run, and this many rows in each round.
+_LEAST_PASSES = 1.6
+_LEAST_ROWS = 16
+_BOUNDARY_DOUBT = 0.5
+_STEEPEST = 3.0
+_HALVINGS = 10
+_LEAST_WEIGHTED_SHARE = 0.01  # bounds the weights when residue is 0
+
 
 @dataclass(frozen=True)
 class AdaptiveRule(Rule):
-    threshold: float = 0.7
-    residue: float = 0.05
+    """Thin each class as its errors fall, and train on each row about as often as the model doubts it."""
+
+    threshold: float = 0.65
+    residue: float = 0.03
     warmup_rounds: int = 0
 
     weighted = True
@@ -20,12 +30,52 @@ class AdaptiveRule(Rule):
         return self.warmup_rounds + 1
 
     def select(self, seen: Observations) -> Selection:
+        class_shares = self._class_shares(seen)
         if seen.round < self.full_rounds:
             return Selection(np.arange(seen.num_rows))
+        shares = self._row_shares(seen, class_shares)
+
+        # Rows save up their shares and go in at each whole one: no row waits long by bad luck.
+        credit = seen.memory["credit"] if "credit" in seen.memory else seen.rng.random(seen.num_rows, np.float32)
+        credit = credit + shares
+        due = credit >= 1
+        due[credit.argmax()] = True  # an empty round would end the run
+        seen.memory["credit"] = np.maximum(credit - due, 0).astype(np.float16)
+
+        # Full correction (1 / share) undoes the focus on hard rows; none at all misleads a model that underfits.
+        # They are not scaled to a mean of 1: a hard row then pulls as much in a round as it does in a full epoch.
+        weights = np.maximum(shares[due], _LEAST_WEIGHTED_SHARE) ** -0.5
+        return Selection(np.flatnonzero(due), weights, np.flatnonzero(seen.scores > self.threshold))
+
+    def _class_shares(self, seen: Observations) -> np.ndarray:
+        """The share of each class to keep: all of it up to the threshold, then in step with its odds of an error."""
+        errors = np.clip(1 - seen.scores, 0, 1)
+        # Scores lag behind a model that is learning fast, so carry on half of the last round's improvement.
+        now = np.array(errors[seen.class_sizes > 0].sum())
+        before, seen.memory["errors"] = seen.memory.get("errors", now), now
+        expected = errors * np.sqrt(now / before) if now < before else errors
+
+        odds = expected * self.threshold / np.maximum((1 - expected) * (1 - self.threshold), 1e-9)
+        least = np.maximum(_LEAST_PASSES / seen.rounds, _LEAST_ROWS / np.maximum(seen.class_sizes, 1))
+        return np.where(expected >= 1 - self.threshold, 1, least + odds)
+
+    def _row_shares(self, seen: Observations, class_shares: np.ndarray) -> np.ndarray:
+        """Each row's doubt, raised to the power that gives its class the right share in all."""
         rows, classes = seen.members
-        share = np.clip(seen.doubts.astype(np.float32) / 0.5, self.residue, 1)
-        floor = np.clip(1 - seen.scores / self.threshold, 0, 1).astype(np.float32)
-        np.maximum.at(share, rows, floor[classes])
-        kept = np.flatnonzero(seen.rng.random(seen.num_rows) < share)
-        weights = share[kept] ** -0.5
-        return Selection(kept, weights / weights.mean(), np.flatnonzero(seen.scores > self.threshold))
+        log_doubts = np.log(np.clip(seen.doubts / _BOUNDARY_DOUBT, 1e-4, 1))
+
+        def shares(log_doubts: np.ndarray, powers: np.ndarray) -> np.ndarray:
+            return np.maximum(np.exp(log_doubts * powers), self.residue)
+
+        wanted, of_members = class_shares * seen.class_sizes, log_doubts[rows]
+        powers = np.zeros(len(wanted), np.float32)
+        for halving in range(1, _HALVINGS + 1):
+            steeper = powers + _STEEPEST / 2**halving
+            kept = np.bincount(classes, shares(of_members, steeper[classes]), len(wanted))
+            powers = np.where(kept > wanted, steeper, powers)
+
+        # A row with several classes follows the neediest; one with none goes by its doubt as it is.
+        by_row = np.ones(seen.num_rows, np.float32)
+        by_row[rows] = _STEEPEST
+        np.minimum.at(by_row, rows, powers[classes])
+        return shares(log_doubts, by_row)

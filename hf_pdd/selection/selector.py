@@ -25,19 +25,25 @@ class RowTable:
     losses: np.ndarray
     confidences: np.ndarray
     doubts: np.ndarray
-    judged: np.ndarray
+    visits: np.ndarray
+    """Readings taken, counted up to 2."""
 
     @classmethod
     def empty(cls, num_rows: int) -> "RowTable":
         losses, confidences = np.full(num_rows, np.nan, np.float32), np.zeros(num_rows, np.float32)
-        return cls(losses, confidences, np.ones(num_rows, np.float16), np.zeros(num_rows, bool))
+        return cls(losses, confidences, np.ones(num_rows, np.float16), np.zeros(num_rows, np.uint8))
 
     def update(self, readings: Arrays, chosen: np.ndarray) -> None:
         rows, loss, doubt = (readings[name][chosen] for name in ("row", "loss", "doubt"))
-        # A mean needs two real values: a first reading stands alone, and so does a failed one.
-        alone = np.isnan(self.losses[rows]) | np.isnan(loss)
+        # A row's first reading may come from an untrained model, and a failed one says nothing: neither is averaged.
+        alone = (self.visits[rows] < 2) | np.isnan(self.losses[rows]) | np.isnan(loss)
         self.doubts[rows] = np.where(alone, doubt, (self.doubts[rows] + doubt) / 2)
-        self.losses[rows], self.confidences[rows], self.judged[rows] = loss, readings["confidence"][chosen], True
+        self.losses[rows], self.confidences[rows] = loss, readings["confidence"][chosen]
+        self.visits[rows] = np.minimum(self.visits[rows] + 1, 2)
+
+    @property
+    def judged(self) -> np.ndarray:
+        return self.visits > 0
 
 
 class Selector:

@@ -1,9 +1,8 @@
 """The examples on the publishing and report pages, run in order."""
 
-import re
 import shlex
-from pathlib import Path
 
+from pages import code_blocks
 from small_runs import TOKENIZER, text_model, text_rows
 
 from hf_pdd.cli import main
@@ -11,9 +10,8 @@ from hf_pdd.cli import main
 
 def run_page(name, commands):
     """Run the page's Python blocks, and those of its shell lines that start with `commands`."""
-    page = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
     given = {"model": text_model(), "tokenizer": TOKENIZER, "train": text_rows(), "test": text_rows()}
-    for language, code in re.findall(r"```(python|bash)\n(.*?)```", page, re.DOTALL):
+    for language, code in code_blocks(f"docs/{name}"):
         if language == "python":
             exec(code, given)
         elif code.startswith(commands):

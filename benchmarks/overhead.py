@@ -1,0 +1,102 @@
+"""Wall-clock times, for an otherwise idle machine: what observing costs, and how much of a saving reaches the clock.
+
+DATA is as for benchmarks.rules.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+
+from hf_pdd.runner.compare import markdown_table
+
+from . import trial
+from .markdown import parser_for, write_page
+from .trial import Trial
+from .workloads import WORKLOADS
+
+STEPS = {"fashion": 150, "banking": 30, "segmentation": 40}
+# Everything that makes the host wait for a GPU.
+WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """From the first step's end to the last's, so that it leaves out one-off set-up."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.times.append(time.perf_counter())
+
+
+def train(workload: str, method: str, root: Path, **overrides: Any) -> tuple[float, dict[str, float]]:
+    """Seconds a step, and the run's metrics."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer, watch = trial.build(Trial(workload, method, 0), root, folder, **overrides), Stopwatch()
+        trainer.add_callback(watch)
+        metrics = trainer.train().metrics
+    return (watch.times[-1] - watch.times[0]) / (len(watch.times) - 1), metrics
+
+
+def waits_per_step(workload: str, method: str, root: Path) -> float:
+    def count(steps: int) -> int:
+        calls = []
+
+        def counted(real: Any) -> Any:
+            return lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs)
+
+        spies = {name: counted(getattr(torch.Tensor, name)) for name in WAITS}
+        with mock.patch.multiple(torch.Tensor, **spies):
+            train(workload, method, root, max_steps=steps)
+        return len(calls)
+
+    return (count(12) - count(2)) / 10
+
+
+def observing(workload: str, root: Path, repeats: int) -> list[str]:
+    # Short runs in turn, so that a drift in the machine's speed falls on both alike.
+    pairs = [
+        [train(workload, m, root, max_steps=STEPS[workload])[0] for m in ("full", "none")] for _ in range(repeats)
+    ]
+    plain, observed = (1000 * median(times) for times in zip(*pairs, strict=True))
+    added = median(second / first - 1 for first, second in pairs)
+    waits = waits_per_step(workload, "none", root) - waits_per_step(workload, "full", root)
+    return [WORKLOADS[workload].title, f"{plain:.2f}", f"{observed:.2f}", f"{added:+.1%}", f"{waits:g}"]
+
+
+def saving(workload: str, root: Path) -> list[str]:
+    full, ours = (train(workload, method, root)[1] for method in ("full", "default"))
+    fewer = WORKLOADS[workload].epochs * len(trial.load(workload, root).train) / ours["pdd_datapoints"]
+    faster = full["train_runtime"] / ours["train_runtime"]
+    seconds = (f"{run['train_runtime']:.1f}" for run in (full, ours))
+    return [WORKLOADS[workload].title, *seconds, f"{fewer:.2f}×", f"{faster:.2f}×", f"{faster / fewer:.0%}"]
+
+
+def main() -> None:
+    parser = parser_for(__doc__, "overhead")
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--whole_runs", nargs="*", choices=WORKLOADS, default=["fashion", "cifar", "banking"])
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity_error()
+    header = ["Workload", "Trainer, ms a step", 'rule="none", ms a step', "Added", "Device waits added a step"]
+    steps = markdown_table(header, [observing(workload, options.data, options.repeats) for workload in STEPS])
+    header = ["Workload", "Full run, s", "Default rule, s", "Fewer datapoints", "Faster", "Faster ÷ fewer"]
+    runs = markdown_table(header, [saving(workload, options.data) for workload in options.whole_runs])
+    write_page(
+        options.out,
+        "Wall-clock overhead",
+        f"## Observing\n\nMedians of {options.repeats} pairs of short runs.\n\n{steps}",
+        f"## Whole runs\n\nOne seed. [rules.md](rules.md) has their accuracy and their controls.\n\n{runs}",
+    )
+
+
+if __name__ == "__main__":
+    main()

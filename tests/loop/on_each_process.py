@@ -1,0 +1,79 @@
+"""An ordinary script for `accelerate launch`. It runs every scenario in one launch, as starting up is slow."""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+from toys import Net, Noisy, Spy, TaskNet, blobs, build, scripted, task_rows, weights_of
+
+from hf_pdd import PDDConfig, PDDTrainer, Selection
+
+SHARED = {"ddp_backend": "gloo", "per_device_train_batch_size": 8, "num_train_epochs": 4}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+
+
+class OwnLoader(PDDTrainer):
+    def get_train_dataloader(self):
+        sampler = DistributedSampler(self.train_dataset)
+        return DataLoader(self.train_dataset, 8, sampler=sampler, collate_fn=self.data_collator)
+
+
+def run(folder, resume=None, **settings):
+    trainer = build(folder, **SHARED | settings)
+    spy = Spy(trainer)
+    trainer.train(resume and str(resume))
+    return {
+        "processes": trainer.accelerator.num_processes,
+        "steps": trainer.state.global_step,
+        "rate": trainer.lr_scheduler.get_last_lr()[0],
+        "weights": torch.cat([p.detach().flatten() for p in trainer.model.parameters()]).tolist(),
+        "state": weights_of(trainer).tolist(),
+        "history": [vars(record) for record in trainer.pdd_history],
+        "batches": [[rows.tolist() for rows, _ in round_] for round_ in spy.rounds],
+        "predictions": [[logits.argmax(1).tolist() for _, logits in round_] for round_ in spy.rounds],
+    }
+
+
+def collectives(folder, rows):
+    names = "all_gather_object", "broadcast_object_list", "all_gather", "all_reduce", "broadcast", "barrier"
+    spies = {name: mock.Mock(wraps=getattr(torch.distributed, name)) for name in names}
+    with mock.patch.multiple(torch.distributed, **spies):
+        run(folder, data=blobs(rows))
+    return sum(spy.call_count for spy in spies.values())
+
+
+def main(folder, other_checkpoint):
+    def noisy(task):
+        if task == "single_label":
+            return {"model": Net(dropout=0.2, norm=True), "data": Noisy()}
+        return {"model": TaskNet(task), "data": task_rows(task)}
+
+    found = {
+        "tiny rounds": run(folder / "tiny", config=scripted(range(33), [4], range(50)), model=Net(norm=True)),
+        "own loader": run(folder / "own", config=scripted(range(33)), cls=OwnLoader),
+        "paper": run(folder / "paper", config=PDDConfig.paper(warmup_rounds=1), data=blobs(spread=0.1)),
+        "budget": run(folder / "budget", config=PDDConfig(budget=0.3)),
+        "other size": run(folder / "other", other_checkpoint, config=scripted(range(64))),
+        "one round": run(folder / "one", optim="sgd", lr_scheduler_type="constant", num_train_epochs=1),
+        "collectives": [collectives(folder / "count", rows) for rows in (60, 600)],
+    }
+    found["zero weights"] = run(
+        folder / "zero", config=scripted(Selection(range(120), [0] * 120)), optim="sgd", lr_scheduler_type="constant"
+    )
+    for task in ("single_label", "multi_label", "token", "segmentation"):
+        found[task] = run(folder / task, **noisy(task), **SAVING)
+        torch.distributed.barrier()
+        found[f"{task} resumed"] = [
+            run(folder / "resumed", folder / task / f"checkpoint-{step}", **noisy(task)) for step in (2, 4, 6)
+        ]
+    (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    import gc
+
+    gc.freeze()  # each train() collects garbage
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,190 @@
+"""Checkpoints: exact resume, changed settings, and kills."""
+
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import torch
+from toys import Net, Noisy, Spy, TaskNet, blobs, build, same_weights, scripted, sizes, task_rows, trained, weights_of
+from transformers import Trainer, TrainerCallback
+
+from hf_pdd import History, PDDConfig, PDDTrainer
+
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+class Oversampling(PDDTrainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.WeightedRandomSampler(range(1, 121), 100, generator=torch.Generator().manual_seed(1))
+
+
+RUNS = {
+    "default": dict,
+    "paper": lambda: {"config": PDDConfig.paper(threshold=0.9, warmup_rounds=0, swapout_rounds=2)},
+    "budget": lambda: {"config": PDDConfig(budget=0.3)},
+    "one stretched round": lambda: {"config": PDDConfig(budget=0.2)},
+    "accumulation": lambda: {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 8},
+    "evaluation": lambda: {"eval_strategy": "epoch", "extra": {"eval_dataset": Noisy(blobs(8))}},
+    "workers": lambda: {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "save_steps": 3},
+    "sampler": lambda: {"cls": Oversampling},
+    "fraction": lambda: {"num_train_epochs": 2.5},
+    **{
+        task: lambda task=task: {"model": TaskNet(task), "data": task_rows(task), "per_device_train_batch_size": 16}
+        for task in ("multi_label", "token", "segmentation")
+    },
+}
+
+
+def start(folder, name="default", **changes):
+    defaults = {"model": Net(dropout=0.2, norm=True), "data": Noisy(), "per_device_train_batch_size": 24}
+    return build(folder, **defaults | {"num_train_epochs": 4} | SAVING | RUNS[name]() | changes)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_every_checkpoint_resumes_exactly(tmp_path, name):
+    whole = start(tmp_path / "whole", name)
+    metrics = whole.train().metrics
+    checkpoints = list((tmp_path / "whole").glob("checkpoint-*"))
+    assert len(checkpoints) > 3
+    assert metrics["pdd_datapoints"] < whole.pdd_history.full_datapoints
+    for checkpoint in checkpoints:
+        resumed = start(tmp_path / "resumed", name, save_strategy="no")
+        assert resumed.train(str(checkpoint)).metrics["pdd_datapoints"] == metrics["pdd_datapoints"]
+        assert same_weights(resumed, whole), checkpoint.name
+        assert resumed.pdd_history.to_json() == whole.pdd_history.to_json()
+        assert resumed.state.global_step == whole.state.global_step
+
+
+def test_a_run_cut_by_max_steps_can_be_extended(tmp_path):
+    whole = start(tmp_path / "whole", lr_scheduler_type="constant")
+    whole.train()
+    start(tmp_path / "cut", lr_scheduler_type="constant", max_steps=7).train()
+    resumed = start(tmp_path / "cut", lr_scheduler_type="constant")
+    resumed.train(resume_from_checkpoint=True)
+    assert same_weights(resumed, whole)
+    assert resumed.pdd_history == whole.pdd_history
+
+
+@pytest.mark.parametrize("batch_size", [7, 50])
+@pytest.mark.parametrize("step", [3, 8, 10])
+def test_a_changed_batch_size_carries_on(tmp_path, batch_size, step):
+    first = build(tmp_path, scripted(range(64)), **SAVING)
+    before = Spy(first)
+    first.train()
+    settings = {"per_device_train_batch_size": batch_size, "logging_steps": 1}
+    second = build(tmp_path / "second", scripted(range(64)), **settings)
+    after = Spy(second)
+    second.train(str(tmp_path / f"checkpoint-{step}"))
+
+    done = [row for rows, _ in [batch for round_ in before.rounds for batch in round_][:step] for row in rows.tolist()]
+    rest = [row for index in range(len(after.rounds)) for row in after.rows(index)]
+    assert np.bincount(done + rest).tolist() == [5] * 64 + [1] * 56
+    assert sizes(second) == [120, 64, 64, 64, 64]
+    *_, saved = (entry for entry in second.state.log_history if entry["step"] == step + 1)
+    assert saved["learning_rate"] == pytest.approx(0.05 * (1 - {3: 0.375, 8: 1, 10: 1.5}[step] / 5), abs=0.003)
+    assert (second.state.epoch, second.lr_scheduler.get_last_lr()[0]) == (5, 0)
+
+
+@pytest.mark.parametrize("step", [8, 11])
+def test_a_plain_checkpoint_continues(tmp_path, step):
+    plain = trained(tmp_path, cls=Trainer, model=Net(dropout=0.2), **SAVING)
+    observed = build(tmp_path / "none", PDDConfig(rule="none"), model=Net(dropout=0.2))
+    assert observed.train(str(tmp_path / f"checkpoint-{step}")).metrics["pdd_datapoints"] == 600
+    assert same_weights(observed, plain)
+
+    thinned = build(tmp_path / "default")
+    assert thinned.train(str(tmp_path / f"checkpoint-{step}")).metrics["pdd_datapoints"] < 500
+    assert [record.round for record in thinned.pdd_history] == [2, 3, 4, 5]
+    assert thinned.lr_scheduler.get_last_lr()[0] == 0
+
+
+def one_label_changed():
+    rows = blobs()
+    rows[77]["labels"] = 0
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        (dict, lambda: {"config": PDDConfig.paper()}, "rule from 'adaptive' to 'paper'"),
+        (dict, lambda: {"config": PDDConfig(residue=0.5)}, "residue from .* to 0.5"),
+        (dict, lambda: {"data": blobs(121)}, "had 120 rows and has 121"),
+        (dict, lambda: {"data": one_label_changed()}, "data set has changed"),
+        (dict, lambda: {"data": datasets.Dataset.from_list(blobs()).shuffle(seed=0)}, "data set has changed"),
+        (lambda: {"data": Noisy()}, lambda: {"data": Noisy(blobs()[::-1])}, "data set has changed"),
+    ],
+)
+def test_a_changed_rule_or_data_set_is_refused(tmp_path, before, after, message):
+    trained(tmp_path, max_steps=3, **SAVING, **before())
+    with pytest.raises(ValueError, match=message):
+        build(tmp_path, **after()).train(resume_from_checkpoint=True)
+
+
+def test_state_of_another_version_or_none_is_refused(tmp_path):
+    trained(tmp_path, max_steps=1, logging_steps=1, **SAVING)
+    path = tmp_path / "checkpoint-1" / "pdd_state.npz"
+    arrays = dict(np.load(path, allow_pickle=False))
+    facts = json.loads(arrays["facts"].tobytes()) | {"version": 2}
+    np.savez(path, **arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)})
+    with pytest.raises(ValueError, match="version 2"):
+        build(tmp_path).train(resume_from_checkpoint=True)
+    path.unlink()
+    with pytest.raises(ValueError, match=r"lost its pdd_state\.npz"):
+        build(tmp_path).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_half_written_checkpoint_gives_way(tmp_path, first):
+    whole = start(tmp_path)
+    whole.train()
+    broken = 1 if first else 4
+    for checkpoint in tmp_path.glob("checkpoint-*"):
+        if int(checkpoint.name.split("-")[1]) > broken:
+            shutil.rmtree(checkpoint)
+    for name in ("trainer_state.json", "optimizer.pt"):
+        os.truncate(tmp_path / f"checkpoint-{broken}" / name, 50)
+    resumed = start(tmp_path)
+    resumed.train(resume_from_checkpoint=True)
+    assert same_weights(resumed, whole)
+
+
+def train_until_done(folder, began=None):
+    """Saving at every step, with only one checkpoint kept, puts most kills inside a save."""
+
+    class Tell(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            began.release()
+
+    trainer = start(folder, num_train_epochs=100, save_total_limit=1)
+    if began is not None:
+        trainer.add_callback(Tell())
+    trainer.train(resume_from_checkpoint=any(Path(folder).glob("checkpoint-*")))
+    return trainer
+
+
+def test_twenty_kills_lead_to_the_unbroken_runs_weights(tmp_path):
+    context, chance = multiprocessing.get_context("forkserver"), random.Random(0)
+    context.set_forkserver_preload(["hf_pdd.trainer", "pytest"])
+    for _ in range(20):
+        began = context.Semaphore(0)
+        process = context.Process(target=train_until_done, args=(tmp_path / "killed", began))
+        process.start()
+        assert began.acquire(timeout=300)
+        time.sleep(chance.uniform(0, 0.03))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+
+    resumed, whole = train_until_done(tmp_path / "killed"), start(tmp_path, num_train_epochs=100, save_strategy="no")
+    whole.train()
+    assert torch.equal(weights_of(resumed), weights_of(whole))
+    assert History.load(tmp_path / "killed") == whole.pdd_history

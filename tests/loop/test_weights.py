@@ -1,0 +1,160 @@
+"""Row weights against a gradient weighted by hand, for every way to compute a loss."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from toys import Net, blobs, build, scripted, trained
+from transformers import Trainer, TrainerCallback
+
+from hf_pdd import PDDConfig, PDDTrainer, Selection
+
+WEIGHTS = torch.linspace(0, 3, 12)
+CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0])
+
+
+def plain(logits, labels):
+    return functional.cross_entropy(logits, labels, reduction="none") / len(labels)
+
+
+def smoothed(logits, labels):
+    return functional.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2) / len(labels)
+
+
+def class_weighted(logits, labels):
+    return functional.cross_entropy(logits, labels, CLASS_WEIGHTS, reduction="none") / CLASS_WEIGHTS[labels].sum()
+
+
+class WeightedNet(Net):
+    def criterion(self, logits, labels):
+        return functional.cross_entropy(logits, labels, CLASS_WEIGHTS)
+
+
+class OwnLoss(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return class_weighted(model(**inputs)["logits"], labels).sum()
+
+
+class OwnStep(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        loss = model(**inputs)["loss"]
+        self.accelerator.backward(loss)
+        return loss.detach()
+
+
+class TwoPasses(Trainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        return (super().compute_loss(model, inputs, **kwargs) + model(**inputs)["loss"]) / 2
+
+
+def styles(theirs):
+    """Their class with its base swapped, and mixed in on either side."""
+    swapped = type("Swapped", (PDDTrainer,), {k: v for k, v in vars(theirs).items() if not k.startswith("__")})
+    mixed = [type("Both", (PDDTrainer, theirs), {}), type("Reversed", (theirs, PDDTrainer), {})]
+    return mixed if theirs is TwoPasses else [swapped, *mixed]
+
+
+def with_config(model):
+    model.config = type("Config", (), {})()
+    return model
+
+
+CASES = {
+    "own loss": (plain, dict),
+    "tuple": (plain, lambda: {"model": Net(returns=tuple)}),
+    "class weights inside": (class_weighted, lambda: {"model": WeightedNet()}),
+    "smoothing": (smoothed, lambda: {"model": with_config(Net()), "label_smoothing_factor": 0.2}),
+    "loss function": (
+        class_weighted,
+        lambda: {"extra": {"compute_loss_func": lambda out, y, **_: class_weighted(out["logits"], y).sum()}},
+    ),
+    **{
+        f"{theirs.__name__} {cls.__name__}": (loss, lambda cls=cls: {"cls": cls})
+        for theirs, loss in [(OwnLoss, class_weighted), (OwnStep, plain), (TwoPasses, plain)]
+        for cls in styles(theirs)
+    },
+}
+
+
+def assert_weighted(tmp_path, row_losses, bf16=False, tolerance=None, **settings):
+    """Train one step unweighted and one weighted, and compare the second gradient with one made by hand."""
+    data, found = blobs(12), {}
+
+    class Catch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            found["gradient"] = torch.cat([p.grad.flatten().cpu() for p in trainer.model.parameters()])
+            found["state"] = copy.deepcopy(trainer.model.state_dict())
+
+    config = scripted(Selection(np.arange(12), WEIGHTS.numpy()))
+    trainer = build(tmp_path, config, data=data, num_train_epochs=2, max_grad_norm=0, bf16=bf16, **settings)
+    trainer.add_callback(Catch())
+    trainer.train()
+    assert [record.datapoints for record in trainer.pdd_history] == [12, 12]
+
+    model = Net()
+    model.load_state_dict(found["state"])
+    logits = model(torch.tensor([row["x"] for row in data]))["logits"]
+    (WEIGHTS * row_losses(logits, torch.arange(12) % 3)).sum().backward()
+    expected = torch.cat([p.grad.flatten() for p in model.parameters()])
+    assert (found["gradient"] - expected).norm() / expected.norm() < (tolerance or (3e-2 if bf16 else 1e-5))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("case", CASES)
+def test_weights_reach_the_gradient(tmp_path, case, bf16):
+    row_losses, settings = CASES[case]
+    assert_weighted(tmp_path, row_losses, bf16, **settings())
+
+
+def test_weights_under_accumulation(tmp_path):
+    assert_weighted(tmp_path, plain, per_device_train_batch_size=4, gradient_accumulation_steps=3)
+
+
+@pytest.fixture
+def compiled(monkeypatch):
+    """Settings that compile the model. TrainingArguments leaves them in the environment."""
+    for name in ("BACKEND", "MODE"):
+        monkeypatch.setenv(f"ACCELERATE_DYNAMO_{name}", "")
+        monkeypatch.delenv(f"ACCELERATE_DYNAMO_{name}")
+    torch.compiler.reset()
+    # aot_eager fuses the graph as inductor does, without the wait for a C++ compiler.
+    return {"torch_compile_backend": "aot_eager"}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("case", ["own loss", "tuple", "OwnLoss Swapped"])
+def test_weights_under_compile(tmp_path, compiled, case, bf16):
+    row_losses, settings = CASES[case]
+    assert_weighted(tmp_path, row_losses, bf16, **settings(), **compiled)
+
+
+def test_an_unusual_compiled_loss_is_refused_before_any_step(tmp_path, compiled):
+    trainer = build(tmp_path, model=WeightedNet(), **compiled)
+    with pytest.raises(ValueError, match="compute the loss outside the model"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_logits_that_the_loss_ignores_are_refused_only_where_weights_are_needed(tmp_path):
+    class Aside(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            model(x=inputs["x"])
+            return model.criterion(model.head(model.body(inputs["x"][:, :4])), inputs["labels"])
+
+    cls = styles(Aside)[0]
+    trainer = build(tmp_path, cls=cls)
+    with pytest.raises(ValueError, match=r"cannot reach the gradient.*PDDConfig.paper"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+    assert len(trained(tmp_path, PDDConfig.paper(), cls=cls).pdd_history) == 5
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", ["own loss", "tuple", "OwnStep Both"])
+@pytest.mark.parametrize("bf16", [False, True])
+def test_weights_on_cuda(tmp_path, case, bf16):
+    row_losses, settings = CASES[case]
+    assert_weighted(tmp_path, row_losses, bf16, tolerance=3e-2, use_cpu=False, **settings())
