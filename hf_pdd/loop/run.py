@@ -92,7 +92,10 @@ class Run:
 
         def decide() -> tuple[RoundRecord, Selection, dict[str, np.ndarray]]:
             rows, judged = readings["row"][latest], readings["judged"][latest]
-            return *selector.decide(self.number, rows, judged, len(real)), selector.memory
+            budget, share = self.config.budget, None
+            if budget is not None:
+                share = self._allowance(budget, self.history.datapoints + len(real))[0] / self.history.round_datapoints
+            return *selector.decide(self.number, rows, judged, len(real), share), selector.memory
 
         record, self.selection, selector.memory = self._on_main(decide)
         self.history.records.append(record)
@@ -176,19 +179,23 @@ class Run:
         if self.selector is None:
             self.history.earlier_datapoints = cost(self.position)
 
-    def _hold_to(self, budget: float, rows: np.ndarray, keep: np.ndarray, end: int) -> int:
-        """Thin `keep` to what the budget allows this round, and return where in the schedule the round ends."""
+    def _allowance(self, budget: float, spent: int) -> tuple[int, bool]:
+        """The most datapoints for the next round, and whether it must be the last."""
         geometry, history = self.feed.geometry, self.history
+        left = max(int(budget * history.full_datapoints + 1e-6) - spent, 0)
+        rounds_left = (self.full_steps - self.position) / self.round_steps
         # Padding counts too, and never takes a round past a multiple of this.
         unit = geometry.smallest_batch * geometry.processes
-        left = int(budget * history.full_datapoints + 1e-6) - history.datapoints
-        if left < unit:
+        return allowance(left, rounds_left, history.round_datapoints, self.selector is None, unit)
+
+    def _hold_to(self, budget: float, rows: np.ndarray, keep: np.ndarray, end: int) -> int:
+        """Thin `keep` to what the budget allows this round, and return where in the schedule the round ends."""
+        most, last = self._allowance(budget, self.history.datapoints)
+        if not most:
             raise ValueError(
-                f"budget={budget} leaves {max(left, 0)} of a full run's {history.full_datapoints} datapoints, and "
-                f"one step needs {unit}. Raise the budget."
+                f"budget={budget} of a full run's {self.history.full_datapoints} datapoints leaves too few for "
+                "a step. Raise the budget."
             )
-        rounds_left = (self.full_steps - self.position) / self.round_steps
-        most, last = allowance(left, rounds_left, history.round_datapoints, self.selector is None, unit)
         if keep.sum() > most:
             unseen = np.ones(keep.sum(), bool) if self.selector is None else ~self.selector.table.judged[rows[keep]]
             keep[keep] = ration(unseen, most, np.random.default_rng([self.seed, self.number, 1]))

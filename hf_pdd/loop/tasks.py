@@ -50,16 +50,6 @@ class Task(ABC):
         return (labels >= 0) & (labels < self.num_classes) & (labels != self.ignore_index)
 
 
-def _doubt(own: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """From the log-probabilities of the label and of the two leading classes; 0.5 on the decision boundary.
-
-    Margins, unlike probabilities, mean the same with any number of classes and with label smoothing.
-    """
-    rival = second.where(own >= first, first)
-    # The half that ignores the label keeps wrong labels from taking over a round.
-    return ((rival - own).sigmoid() + (second - first).sigmoid()) / 2
-
-
 def _void(values: dict[str, np.ndarray], unknown: np.ndarray) -> dict[str, np.ndarray]:
     for name, value in {"loss": np.nan, "confidence": 0, "doubt": 1}.items():
         values[name][unknown] = value
@@ -83,23 +73,23 @@ class SingleLabel(Task):
             share = target.gather(1, index)[:, 0].float()
         else:
             share = log_p.new_ones(len(log_p))
-        (top, leaders), mine = log_p.topk(2), log_p.gather(1, index)
-        doubt = _doubt(mine[:, 0], *top.unbind(1))
-        return {"label": label, "leaders": leaders, "top": top, "own": mine, "doubt": doubt, "share": share}
+        top, prediction = log_p.max(1)
+        return {"label": label, "prediction": prediction, "top": top, "own": log_p.gather(1, index), "share": share}
 
     def finish(
         self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray
     ) -> dict[str, np.ndarray]:
-        label, loss, confidence = values["label"], -values["own"][:, 0], np.exp(values["top"][:, 0])
+        label, loss, confidence = values["label"], -values["own"][:, 0], np.exp(values["top"])
         unlabelled = (label < 0) | (label >= self.num_classes)
         failed = failed | ~np.isfinite(loss)
         readings = {
             "label": np.where(unlabelled, -1, label).astype(np.int32),
-            "prediction": np.where(failed, -1, values["leaders"][:, 0]).astype(np.int32),
+            "prediction": np.where(failed, -1, values["prediction"]).astype(np.int32),
             "judged": unlabelled | (values["share"] >= _LEAST_OWN_SHARE),
             "loss": loss,
             "confidence": confidence,
-            "doubt": values["doubt"],
+            # The half that ignores the label keeps wrong labels from taking over a round.
+            "doubt": 1 - (np.exp(-loss) + confidence) / 2,
         }
         return _void(readings, failed | unlabelled)
 
@@ -145,10 +135,9 @@ class Token(Task):
         labels = labels.long() * labelled
         log_p = logits.log_softmax(1, dtype=torch.float32)
         top, prediction = log_p.max(1)
-        second = log_p.scatter(1, prediction[:, None], -torch.inf).amax(1)
         own = log_p.gather(1, labels[:, None])[:, 0].where(labelled, 0)
         confidence = top.exp().where(labelled, 0)
-        doubt = _doubt(own, top, second).where(labelled, 0)
+        doubt = 1 - (own.exp() + confidence) / 2
         wrong = labelled & (prediction != labels)
 
         def by_class(classes: Tensor, values: Tensor) -> Tensor:
@@ -157,7 +146,7 @@ class Token(Task):
         held, missed, false = by_class(labels, labelled), by_class(labels, wrong), by_class(prediction, wrong)
         elements = labelled.sum(1).clamp(min=1)
         # A mean for each class, then the worst class: a large, easy background cannot hide a small, hard one.
-        mass = by_class(labels, doubt) + by_class(prediction, doubt * wrong)
+        mass = by_class(labels, doubt * labelled) + by_class(prediction, doubt * wrong)
         area = torch.maximum(held + false, elements[:, None] * _LEAST_AREA)
         return {
             "counts": torch.stack([held - missed, false, missed], 2).int(),

@@ -7,9 +7,10 @@ import numpy as np
 from .rule import Observations, Rule, Selection
 
 # However well a class does, it gets this many more passes over the run, and this many rows in each round.
-_LEAST_PASSES = 1.6
+_LEAST_PASSES = 1.8
 _LEAST_ROWS = 16
 _BOUNDARY_DOUBT = 0.5
+_WEIGHT_POWERS = 0.25, 0.75
 _STEEPEST = 3.0
 _HALVINGS = 10
 _LEAST_WEIGHTED_SHARE = 0.01  # bounds the weights when residue is 0
@@ -33,6 +34,9 @@ class AdaptiveRule(Rule):
         class_shares = self._class_shares(seen)
         if seen.round < self.full_rounds:
             return Selection(np.arange(seen.num_rows))
+        if seen.allowance is not None and (wanted := class_shares @ seen.class_sizes) > 0:
+            # Better to give up easy rows here than to have the budget cut at random.
+            class_shares = class_shares * min(1, seen.allowance * seen.class_sizes.sum() / wanted)
         shares = self._row_shares(seen, class_shares)
 
         # Rows save up their shares and go in at each whole one: no row waits long by bad luck.
@@ -42,9 +46,10 @@ class AdaptiveRule(Rule):
         due[credit.argmax()] = True  # an empty round would end the run
         seen.memory["credit"] = np.maximum(credit - due, 0).astype(np.float16)
 
-        # Full correction (1 / share) undoes the focus on hard rows; none at all misleads a model that underfits.
-        # They are not scaled to a mean of 1: a hard row then pulls as much in a round as it does in a full epoch.
-        weights = np.maximum(shares[due], _LEAST_WEIGHTED_SHARE) ** -0.5
+        # A light correction lets hard rows lead early on; a heavier one near the end restores calibration.
+        power = np.interp(seen.round, (0, max(seen.rounds - 1, 1)), _WEIGHT_POWERS)
+        # Not scaled to a mean of 1, so a hard row pulls as much in a round as it does in a full epoch.
+        weights = np.maximum(shares[due], _LEAST_WEIGHTED_SHARE) ** -float(power)
         return Selection(np.flatnonzero(due), weights, np.flatnonzero(seen.scores > self.threshold))
 
     def _class_shares(self, seen: Observations) -> np.ndarray:
@@ -56,8 +61,11 @@ class AdaptiveRule(Rule):
         expected = errors * np.sqrt(now / before) if now < before else errors
 
         odds = expected * self.threshold / np.maximum((1 - expected) * (1 - self.threshold), 1e-9)
-        least = np.maximum(_LEAST_PASSES / seen.rounds, _LEAST_ROWS / np.maximum(seen.class_sizes, 1))
-        return np.where(expected >= 1 - self.threshold, 1, least + odds)
+        # A rare class gets as many rows as an average one: a good score on so few says little about unseen ones.
+        sizes = np.maximum(seen.class_sizes, 1)
+        average = seen.class_sizes.sum() / max(np.count_nonzero(seen.class_sizes), 1)
+        least = np.maximum(np.maximum(sizes, average) * _LEAST_PASSES / seen.rounds, _LEAST_ROWS) / sizes
+        return np.where(expected >= 1 - self.threshold, 1, np.minimum(least + odds, 1))
 
     def _row_shares(self, seen: Observations, class_shares: np.ndarray) -> np.ndarray:
         """Each row's doubt, raised to the power that gives its class the right share in all."""

@@ -36,6 +36,8 @@ class Observations:
     """Seeded by the run's seed and the round. Draw from it alone, and runs repeat and resume exactly."""
     memory: dict[str, np.ndarray]
     """The rule's own arrays. They last from round to round and are saved in checkpoints."""
+    allowance: float | None = None
+    """Under a budget, the share of all rows that the next round can afford. Any more are cut at random."""
 
     @property
     def num_rows(self) -> int:

@@ -86,7 +86,7 @@ class Selector:
         return self.decide(number, readings["row"][latest], readings["judged"][latest], datapoints)
 
     def decide(
-        self, number: int, rows: np.ndarray, judged: np.ndarray, datapoints: int
+        self, number: int, rows: np.ndarray, judged: np.ndarray, datapoints: int, allowance: float | None = None
     ) -> tuple[RoundRecord, Selection]:
         """Score the classes and ask the rule, once the round's `rows` have been observed."""
         table = self.table
@@ -107,6 +107,7 @@ class Selector:
             class_sizes=self.class_sizes(),
             rng=np.random.default_rng([self.seed, number]),
             memory=self.memory,
+            allowance=allowance,
         )
         selection = self._checked(self.rule.select(seen))
         finite = table.losses[np.isfinite(table.losses)]

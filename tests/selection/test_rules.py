@@ -96,7 +96,7 @@ def test_adaptive_rounds_hold_every_class_with_sound_weights(seed, class_sizes):
     doubt = np.random.default_rng(seed).beta(0.1, 2, len(labels))
     for _, selection in play(AdaptiveRule(), labels, lambda *_: True, 8, doubt):
         assert set(labels[selection.rows]) == set(labels)
-        assert 0.999 < selection.weights.min() <= selection.weights.max() < 0.03**-0.5 + 1e-3
+        assert 0.999 < selection.weights.min() <= selection.weights.max() < 0.03**-0.75 + 1e-3
         small = np.flatnonzero(np.array(class_sizes)[labels] <= 16)
         assert set(small) <= set(selection.rows)
 
@@ -107,6 +107,13 @@ def test_adaptive_visits_rows_as_often_as_they_are_doubted_and_forgets_none():
     easy, middling, hard = np.bincount(np.concatenate([s.rows for _, s in played]), minlength=3000).reshape(3, -1)
     assert 1 <= easy.min() <= easy.max() < middling.min() <= middling.max() < hard.min()
     assert hard.min() == 40
+
+
+def test_a_rare_class_is_not_thinned():
+    labels = np.repeat([0, 1], [5000, 100])
+    last = play(AdaptiveRule(), labels, lambda *_: True, 20)[-1][0]
+    assert last.class_rows[0] < 500
+    assert last.class_rows[1] == 100
 
 
 def test_a_forgotten_class_comes_back():
