@@ -130,7 +130,14 @@ def _nlupp(root: Path) -> Data:
     names = sorted({name for table in tables for held in table["labels"] for name in held})
     config = {"num_labels": len(names), "problem_type": "multi_label_classification"}
     data = _sentences(tables, lambda held: [float(name in held) for name in names], **config)
-    return replace(data, score=scoring.multi_label)
+
+    def model() -> torch.nn.Module:
+        network = data.model()
+        # Start at the labels' base rate. From zero, the full run spends its schedule learning to say no.
+        torch.nn.init.constant_(network.classifier.bias, -3)
+        return network
+
+    return replace(data, model=model, score=scoring.multi_label)
 
 
 def _wnut17(root: Path) -> Data:

@@ -54,15 +54,27 @@ class PDDTrainer(PublishingTrainer):
         selector = self._pdd_flow.run.selector if self._pdd_flow else self._pdd_selector
         return [] if selector is None else selector.doubtful_rows(count).tolist()
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(
+        self,
+        resume_from_checkpoint: str | Path | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+        **kwargs: Any,
+    ) -> TrainOutput:
         """As `Trainer.train`. A checkpoint that a kill cut short gives way to the last whole one."""
         refuse_streams(self.train_dataset)
         if resume_from_checkpoint is True:
             resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
         if isinstance(resume_from_checkpoint, str | Path):
             resume_from_checkpoint = checkpoint.last_whole(Path(resume_from_checkpoint))
+        given = {
+            "resume_from_checkpoint": resume_from_checkpoint,
+            "trial": trial,
+            "ignore_keys_for_eval": ignore_keys_for_eval,
+        }
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            # Only what was given, since another base class's `train` may not take the rest.
+            return super().train(**{name: value for name, value in given.items() if value is not None}, **kwargs)
         finally:
             self._pdd_release()
 

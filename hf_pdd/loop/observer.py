@@ -32,7 +32,8 @@ class _Read:
     values: dict[str, Tensor]
     slots: np.ndarray
     loss: Tensor
-    skipped: bool = False
+    failed: bool
+    """No gradient came of it."""
 
 
 class Observer:
@@ -65,19 +66,24 @@ class Observer:
             loss = train()
         self._step = None
 
-        self._check(step)
-        assert step.logits is not None
+        if self._first:
+            self._check_first(step)
+        if step.logits is None:
+            return loss  # The step skipped this batch, as after running out of memory.
         assert self.findings.task is not None
         target = step.target if step.target is not None else find_labels(step.batch, self.findings.keys)
         fits = isinstance(target, Tensor) and target.shape[:1] == step.labels.shape[:1]
         target = (target if fits else step.labels).to(step.logits.device, non_blocking=True)
-        if self._first:
-            self._check_first(step, target)
         # Hard labels that the step swapped in are what the rows were trained on.
         own = target if target.shape == step.own.shape else step.own.to(target.device, non_blocking=True)
         values = self.findings.task.read(step.logits, target, own)
-        self._waiting.append(_Read(values, fetched.slots, loss.detach()))
+        self._waiting.append(
+            _Read(values, fetched.slots, loss.detach(), failed=step.weights is not None and not step.weighted)
+        )
         self._values += sum(value.numel() for value in values.values())
+        if self._first:
+            self._first = False
+            self._to_host(round_)  # for its checks, which must come before the first optimizer step
         return loss
 
     def follow(self, inputs: Any) -> None:
@@ -88,26 +94,29 @@ class Observer:
     def end_window(self, skipped: bool, round_: Round) -> None:
         """After an optimizer step. If it was `skipped` for an overflow, its rows taught the model nothing."""
         for read in self._waiting[self._settled :]:
-            read.skipped = skipped
+            read.failed |= skipped
         self._settled = len(self._waiting)
         if self._values > _MOST_VALUES or self._settled > _MOST_BATCHES:
             self.flush(round_)
 
     def flush(self, round_: Round) -> Readings:
         """Bring waiting readings to the host, and return all that this process has of the round."""
-        self.findings.check_loss()
-        if reads := self._waiting:
-            assert self.findings.task is not None
-            values = {name: torch.cat([r.values[name] for r in reads]).cpu().numpy() for name in reads[0].values}
-            finite = torch.stack([read.loss.sum() for read in reads]).isfinite().cpu().numpy()
-            failed = np.repeat(~finite | [read.skipped for read in reads], [len(read.slots) for read in reads])
-            slots = np.concatenate([read.slots for read in reads])
-            positions = (slots + round_.offset).astype(np.int32)
-            found = self.findings.task.finish(values, failed, positions)
-            places = {"row": round_.rows[slots], "position": positions, "padding": slots >= round_.real}
-            self.readings = [merge([*self.readings, found | places])]
+        if self._waiting:
+            self.readings = [merge([*self.readings, self._to_host(round_)])]
             self._waiting, self._values, self._settled = [], 0, 0
         return merge(self.readings)
+
+    def _to_host(self, round_: Round) -> Readings:
+        assert self.findings.task is not None
+        self.findings.check_loss()
+        reads = self._waiting
+        values = {name: torch.cat([read.values[name] for read in reads]).cpu().numpy() for name in reads[0].values}
+        finite = torch.stack([read.loss.sum() for read in reads]).isfinite().cpu().numpy()
+        failed = np.repeat(~finite | [read.failed for read in reads], [len(read.slots) for read in reads])
+        slots = np.concatenate([read.slots for read in reads])
+        positions = (slots + round_.offset).astype(np.int32)
+        places = {"row": round_.rows[slots], "position": positions, "padding": slots >= round_.real}
+        return self.findings.task.finish(values, failed, positions) | places
 
     def _begin(self, batch: Any, fetched: Fetched, round_: Round) -> Step:
         labels, rows = find_labels(batch, self.findings.keys), len(fetched.slots)
@@ -115,7 +124,8 @@ class Observer:
             found = f"has the keys {list(batch)}" if isinstance(batch, Mapping) else f"is a {type(batch).__name__}"
             raise ValueError(
                 f"PDD needs a tensor of labels, but the batch {found}. Call the column `labels`, or name it in "
-                "TrainingArguments(label_names=[...])."
+                "TrainingArguments(label_names=[...]). For a task without class labels, such as question answering, "
+                "use Trainer."
             )
         if len(labels) != rows:
             raise ValueError(
@@ -131,7 +141,7 @@ class Observer:
             weights = torch.ones(rows)
         return Step(self.findings, batch, labels, torch.tensor(fetched.classes) if mixed else labels, weights)
 
-    def _check(self, step: Step) -> None:
+    def _check_first(self, step: Step) -> None:
         if step.logits is None:
             raise ValueError(
                 "PDD saw no logits in this training step. Call the `model` that the step is given, as `model(...)` "
@@ -144,14 +154,7 @@ class Observer:
                 "PDD's row weights cannot reach the gradient, since the loss does not depend on the logits that the "
                 f"model returns. Return the logits that the loss uses, or use {UNWEIGHTED}."
             )
-
-    def _check_first(self, step: Step, target: Tensor) -> None:
-        """The checks that make the host wait for the device."""
-        self._first = False
-        self.findings.check_loss()
-        labels = step.labels.to(target.device)
-        changed = target.ndim == 1 and target.shape == labels.shape and target.dtype == labels.dtype
-        if changed and not torch.equal(target, labels) and torch.equal(target.sort().values, labels.sort().values):
+        if step.reordered():
             raise ValueError(
                 "The training step reorders the batch before the model sees it, so PDD cannot tell which prediction "
                 "is whose. Sort the rows in the collator instead."

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .weights import flows_through, origin
+
 Key = str | int | None
 
 
@@ -23,9 +25,18 @@ def locate(output: Any, rows: int) -> tuple[Key, Tensor | None, Key, Tensor | No
     loss_key: Key = "loss" if named else 0 if first_is_loss else None
     loss = tensors.pop(loss_key, None)
     keys = [key for key, value in tensors.items() if value.shape[:1] == (rows,)]
-    if named and ("logits" in tensors or len(keys) > 1):
+    if named and "logits" in tensors:
         keys = ["logits"] if "logits" in keys else []
+    elif len(keys) > 1:
+        keys = [key for key in keys if not any(_feeds(tensors[key], tensors[other]) for other in keys)]
+        # In a tuple the logits come first, by Trainer's convention. Other names say nothing.
+        keys = [] if named and len(keys) > 1 else keys
     return (loss_key, loss, keys[0], tensors[keys[0]]) if keys else (loss_key, loss, None, None)
+
+
+def _feeds(features: Tensor, other: Tensor) -> bool:
+    """Whether `other` was computed from `features`, which are then not the logits."""
+    return features.shape != other.shape and features.grad_fn is not None and flows_through(other, origin(features))
 
 
 def replaced(output: Any, values: dict[Any, Tensor]) -> Any:

@@ -48,7 +48,7 @@ def recognise(named: str | None, model: nn.Module, logits: Tensor, labels: Tenso
     name = named or (fitting[0] if len(fitting) == 1 else _one_or_many(config, labels))
 
     if name == "segmentation":
-        return TASK_TYPES[name](logits.shape[1], getattr(config, "semantic_loss_ignore_index", -100))
+        return TASK_TYPES[name](max(logits.shape[1], 2), getattr(config, "semantic_loss_ignore_index", -100))
     lone_logit = name == "single_label" and logits.numel() == len(logits)
     return TASK_TYPES[name](2 if lone_logit else logits.shape[-1])
 
@@ -62,7 +62,7 @@ def _fitting_tasks(logits: Tensor, labels: Tensor) -> list[str]:
         return ["multi_label", "single_label"]
     if logits.ndim == 3 and whole and labels.shape == logits.shape[:2]:
         return ["token"]
-    if logits.ndim == 4 and whole and logits.shape[1] > 1 and labels.ndim >= 3 and labels[0, ..., 0, 0].numel() == 1:
+    if logits.ndim == 4 and whole and labels.ndim >= 3 and labels[0, ..., 0, 0].numel() == 1:
         return ["segmentation"]
     return []
 
@@ -72,10 +72,15 @@ def _one_or_many(config: Any, labels: Tensor) -> str:
     problem_type = getattr(config, "problem_type", None)
     if problem_type is not None:
         return problem_type.removesuffix("_classification")
-    if not torch.allclose(labels.float().sum(1), torch.ones((), device=labels.device), atol=1e-2):
-        return "multi_label"
-    if ((labels > 0) & (labels < 1)).any():
-        return "single_label"
+    sums_to_one = torch.allclose(labels.float().sum(1), torch.ones((), device=labels.device), atol=1e-2)
+    fractional = bool(((labels > 0) & (labels < 1)).any())
+    if sums_to_one == fractional:
+        return "single_label" if fractional else "multi_label"
+    if fractional:
+        raise ValueError(
+            "The labels are fractions, as for regression, which needs Trainer. If they are soft labels, name the "
+            "task: PDDConfig(task='multi_label')."
+        )
     raise ValueError(
         "Each row of the first batch has exactly one of its labels set, which fits two tasks. Name yours: "
         "PDDConfig(task='single_label') or PDDConfig(task='multi_label')."

@@ -86,6 +86,8 @@ class Run:
         """Bring the processes' readings together, and let the main one ask the rule."""
         assert self.round is not None
         selector, readings = self.begin_selecting(), self.gather_readings()
+        if not readings:
+            raise RuntimeError(f"PDD saw no logits in round {self.number}: every step skipped the model's forward.")
         real = ~readings["padding"]
         readings = {name: values if name == "cells" else values[real] for name, values in readings.items()}
         latest = selector.observe(readings)
@@ -131,6 +133,11 @@ class Run:
 
     def _lay_out(self) -> Round:
         geometry, budget = self.feed.geometry, self.config.budget
+        if (length := len(self.feed.fetcher.dataset)) != self.num_rows:
+            raise ValueError(
+                f"The train data set went from {self.num_rows} to {length} rows during training. PDD remembers rows "
+                "by number, so keep the data set fixed and let a sampler choose from it."
+            )
         rows, sizes = self.feed.draw(self.number - 1)
         self._size_full_run(len(rows))
         start = self.position - self.position % self.round_steps

@@ -16,6 +16,10 @@ from .weights import flows_through, origin, scale_rows, scaled_view
 UNWEIGHTED = "PDDConfig.paper(), which needs no weights"
 
 
+def _sorted_rows(tensor: Tensor) -> list[bytes]:
+    return sorted(row.detach().double().numpy().tobytes() for row in tensor)
+
+
 @dataclass
 class Findings:
     """What the steps so far have shown about the model."""
@@ -53,12 +57,25 @@ class Step:
     weights: Tensor | None
     logits: Tensor | None = None
     target: Tensor | None = None
+    given: list[Tensor] = field(default_factory=list)
+    """The tensors that the scored pass was given."""
     weighted: bool = False
     _sure: bool = False
-    _tensors: set[int] = field(init=False)
+    _tensors: list[Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._tensors = set(map(id, self.batch.values() if isinstance(self.batch, Mapping) else self.batch))
+        values = self.batch.values() if isinstance(self.batch, Mapping) else self.batch
+        self._tensors = [value for value in values if isinstance(value, Tensor)]
+
+    def reordered(self) -> bool:
+        """Whether the model got one of the batch's tensors only with its rows in another order."""
+        for tensor in self._tensors:
+            alike = [t.cpu() for t in self.given if tensor.ndim and (t.shape, t.dtype) == (tensor.shape, tensor.dtype)]
+            if alike and not any(torch.equal(tensor.cpu(), other) for other in alike):
+                rows = _sorted_rows(tensor.cpu())
+                if any(_sorted_rows(other) == rows for other in alike):
+                    return True
+        return False
 
     def on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         findings = self.findings
@@ -72,9 +89,10 @@ class Step:
         target = find_labels(kwargs, findings.keys)
         target = target if isinstance(target, Tensor) and len(target) == len(logits) else None
         # Score the first pass that was given the batch's own tensors; failing that, the first pass.
-        sure = any(isinstance(value, Tensor) and id(value) in self._tensors for value in (*args, *kwargs.values()))
+        given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        sure = any(value is tensor for value in given for tensor in self._tensors)
         if self.logits is None or (sure and not self._sure):
-            self.logits, self.target, self._sure = logits.detach(), target, sure
+            self.logits, self.target, self.given, self._sure = logits.detach(), target, given, sure
 
         if self.weights is None:
             return None

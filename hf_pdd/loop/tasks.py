@@ -50,6 +50,11 @@ class Task(ABC):
         return (labels >= 0) & (labels < self.num_classes) & (labels != self.ignore_index)
 
 
+def _two_or_more(logits: Tensor) -> Tensor:
+    """A lone logit is the second of two classes, against a first that is fixed at 0."""
+    return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
+
+
 def _void(values: dict[str, np.ndarray], unknown: np.ndarray) -> dict[str, np.ndarray]:
     for name, value in {"loss": np.nan, "confidence": 0, "doubt": 1}.items():
         values[name][unknown] = value
@@ -61,9 +66,7 @@ class SingleLabel(Task):
     many_classes = False
 
     def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
-        if logits.numel() == len(logits):
-            # A lone logit is the second of two classes, against a first fixed at 0.
-            logits = functional.pad(logits.reshape(-1, 1), (1, 0))
+        logits = _two_or_more(logits.reshape(len(logits), -1))
         log_p = logits.log_softmax(1, dtype=torch.float32)
         label = own.argmax(1) if own.shape == logits.shape else own.reshape(-1).long()
         index = label.clamp(0, self.num_classes - 1)[:, None]
@@ -80,7 +83,13 @@ class SingleLabel(Task):
         self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray
     ) -> dict[str, np.ndarray]:
         label, loss, confidence = values["label"], -values["own"][:, 0], np.exp(values["top"])
-        unlabelled = (label < 0) | (label >= self.num_classes)
+        if label.max() >= self.num_classes:
+            raise ValueError(
+                f"The batch has the label {label.max()}, but the model returns {self.num_classes} logits. Number the "
+                "classes from 0 in the data set or the collator, use -100 for no label, and return the class scores "
+                "under the key 'logits'."
+            )
+        unlabelled = label < 0
         failed = failed | ~np.isfinite(loss)
         readings = {
             "label": np.where(unlabelled, -1, label).astype(np.int32),
@@ -167,10 +176,10 @@ class Segmentation(Token):
             if size != wanted:
                 centres = torch.arange(1, 2 * wanted, 2, device=target.device) * size // (2 * wanted)
                 target = target.index_select(axis, centres)
-        return self._read_elements(logits.flatten(2), target.flatten(1))
+        return self._read_elements(_two_or_more(logits).flatten(2), target.flatten(1))
 
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        enlarged = functional.interpolate(logits, size=target.shape[-2:], mode="bilinear")
+        enlarged = functional.interpolate(_two_or_more(logits), size=target.shape[-2:], mode="bilinear")
         return functional.cross_entropy(enlarged, target, ignore_index=self.ignore_index)
 
 

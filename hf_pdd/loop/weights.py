@@ -3,6 +3,7 @@
 No value changes, so any loss works, whether the model computes it or the caller does.
 """
 
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -47,10 +48,11 @@ def scaled_view(logits: Tensor, weights: Tensor, on_use: Callable[[], None] = la
 
 def flows_through(loss: Tensor, edge: Edge) -> bool:
     """Whether the gradient of `loss` passes `edge`. It does not where torch.compile has fused the two."""
-    pending: list[Any] = [(loss.grad_fn, loss.output_nr)]
+    # Breadth first: a loss is a few steps from its logits, however deep the network behind them.
+    pending: deque[Any] = deque([(loss.grad_fn, loss.output_nr)])
     visited = {None, edge[0]}
     while pending:
-        node, output = pending.pop()
+        node, output = pending.popleft()
         if node is edge[0] and output == edge[1]:
             return True
         if node not in visited:

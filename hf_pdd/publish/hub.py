@@ -1,9 +1,10 @@
 """The part of the trainer that saves and publishes."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,24 @@ def _overridden(target: Any, values: dict[str, Any]) -> Iterator[None]:
         vars(target).update(original)
 
 
+def _recorded(save_model: Callable[..., Any]) -> Callable[..., Any]:
+    """Have a `save_model` save no token, note what it writes, and push only afterwards."""
+
+    @wraps(save_model)
+    def recorded(self: "PublishingTrainer", *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("output_dir", "_internal_call"), args, strict=False)) | kwargs
+        push = self.args.push_to_hub and not given.get("_internal_call")
+        # The push waits until the save is over: it needs the token, and the list of what was written.
+        with self._saving(given.get("output_dir")), _overridden(self.args, {"push_to_hub": False} if push else {}):
+            result = save_model(self, *args, **kwargs)
+        if push:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        return result
+
+    vars(recorded)["is_recorded"] = True
+    return recorded
+
+
 class PublishingTrainer(Trainer):
     """A `Trainer` that saves no token, uploads only its own files, and describes PDD in its model card."""
 
@@ -46,20 +65,28 @@ class PublishingTrainer(Trainer):
     _skipped_checkpoint: str | None = None
     _checkpoint_listing: manifest.Listing | None = None
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # A subclass's own `save_model` may never call ours, or may write more files after it.
+        if not hasattr(cls.save_model, "is_recorded"):
+            cls.save_model = _recorded(cls.save_model)  # type: ignore[method-assign]
+
+    @_recorded
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False, **kwargs: Any) -> None:
         """Save the model as `Trainer` does, but without any token, and with the run's history beside it."""
-        push = self.args.push_to_hub and not _internal_call
-        # The push waits until the save is over: it needs the token, and the list of what was written.
-        with self._saving(output_dir), _overridden(self.args, {"push_to_hub": False} if push else {}):
-            super().save_model(output_dir, _internal_call=_internal_call, **kwargs)
-        if push:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        super().save_model(output_dir, _internal_call=_internal_call, **kwargs)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None, **kwargs: Any) -> None:
         model = self._bare_model()
         if loadable.is_timm(model):
             state_dict = loadable.timm_state_dict(model.state_dict() if state_dict is None else state_dict)
-        super()._save(output_dir, state_dict=state_dict, **kwargs)
+        with self._tokens_hidden():
+            super()._save(output_dir, **kwargs, **({} if state_dict is None else {"state_dict": state_dict}))
+
+    def _tokens_hidden(self) -> Any:
+        return _overridden(
+            self.args, {name: None for name, value in vars(self.args).items() if is_secret(name, value)}
+        )
 
     @contextmanager
     def _saving(self, output_dir: str | None) -> Iterator[None]:
@@ -70,7 +97,7 @@ class PublishingTrainer(Trainer):
             loadable.complete_timm_config(model, self.processing_class)
         writes = self.args.should_save
         before, card = (manifest.list_folder(folder), read_card(folder / CARD_NAME)) if writes else ({}, "")
-        with _overridden(self.args, {name: None for name, value in vars(self.args).items() if is_secret(name, value)}):
+        with self._tokens_hidden():
             yield
         if not writes or not folder.is_dir():
             return
@@ -150,8 +177,7 @@ class PublishingTrainer(Trainer):
                 stacklevel=2,
             )
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        with self._saving(None):  # again here, for what a subclass's `save_model` adds
-            self.save_model(_internal_call=True)
+        self.save_model(_internal_call=True)
         if not self.is_world_process_zero():
             return None
         folder = Path(self.args.output_dir)

@@ -1,5 +1,6 @@
 """What PDD is worth on some data: a full run, PDD, and a plain run of PDD's cost."""
 
+import logging
 import math
 import statistics
 from collections.abc import Sequence
@@ -12,13 +13,20 @@ from .run import Run
 from .settings import Settings
 from .workload import Workload
 
+logger = logging.getLogger(__name__)
+
 Results = dict[str, Any]
 ARMS = {"full": "Full run", "control": "Control (shorter schedule)", "pdd": "PDD"}
 
 
 def run_once(settings: Settings, workload: Workload, plain: bool = False) -> Results:
     """Run, unless the folder already holds this run's results."""
-    return output.finished_results(settings) or Run(settings, workload, plain).train()
+    if not (results := output.finished_results(settings)):
+        return Run(settings, workload, plain).train()
+    if results["data_digest"] != workload.digest():
+        raise FileExistsError(f"{settings.output_dir} holds a run on other data. {output.MEND}")
+    logger.info(f"Reusing the finished run in {settings.output_dir}.")
+    return results
 
 
 def without_pdd(settings: Settings) -> Settings:

@@ -9,11 +9,12 @@ from typing import Any
 import yaml
 
 from ..files import atomic_write
+from ..publish.manifest import SETTINGS_NAME
 from ..selection.history import HISTORY_NAME
 from .settings import Settings
 
-SETTINGS_NAME = "settings.yaml"
 RESULTS_NAME = "all_results.json"
+MEND = "Choose another --output_dir, or add --overwrite_output_dir to start again."
 
 # These leave the weights as they are, so they may change when a run resumes.
 _HARMLESS = re.compile(
@@ -33,7 +34,6 @@ def finished_results(settings: Settings) -> dict[str, Any] | None:
 def checkpoint_to_resume(settings: Settings) -> str | None:
     """Raise if the run would replace another's work unasked."""
     folder, chosen = settings.output_dir, settings.values.get("resume_from_checkpoint")
-    mend = "Choose another --output_dir, or add --overwrite_output_dir to start again."
     # Trainer writes this file last.
     states = sorted(folder.glob("checkpoint-*[0-9]/trainer_state.json"), key=lambda state: _step(state.parent))
     if chosen and str(chosen).lower() not in ("true", "false"):
@@ -41,13 +41,13 @@ def checkpoint_to_resume(settings: Settings) -> str | None:
     if settings.options.overwrite_output_dir:
         return None
     if (folder / RESULTS_NAME).exists():
-        raise FileExistsError(f"{folder} holds a finished run. {mend}")
+        raise FileExistsError(f"{folder} holds a finished run. {MEND}")
     if not (folder / SETTINGS_NAME).exists() and (states or any(folder.glob("*.safetensors"))):
-        raise FileExistsError(f"{folder} holds a model that no recipe wrote. {mend}")
+        raise FileExistsError(f"{folder} holds a model that no recipe wrote. {MEND}")
     if states and (changes := _changes(settings)):
-        raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {mend}")
+        raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {MEND}")
     if states and str(chosen).lower() == "false":
-        raise FileExistsError(f"{folder} holds an unfinished run. {mend}")
+        raise FileExistsError(f"{folder} holds an unfinished run. {MEND}")
     return str(states[-1].parent) if states else None
 
 

@@ -1,6 +1,7 @@
 """One run, from its settings to its saved model."""
 
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,11 @@ def prepare(settings: Settings) -> Workload:
     """Load the data and find the model that the settings name."""
     options = settings.options
     if isinstance(options, ImageOptions):
+        if settings.output_dir.resolve().is_relative_to(Path(str(options.dataset)).expanduser().resolve()):
+            raise ValueError(
+                f"{settings.output_dir} is inside the data set, where its figures would pass for a class. "
+                "Choose an --output_dir outside it."
+            )
         return prepare_images(options)
     assert isinstance(options, TextOptions)
     return prepare_text(options)
@@ -74,6 +80,7 @@ class Run:
         if args.enable_jit_checkpoint and trainer.state.global_step < trainer.state.max_steps:
             raise SystemExit("Stopped by a signal, after a checkpoint. The same command resumes the run.")
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
+        results["data_digest"] = workload.digest()
         results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
         if not self.plain and (resize := trainer.pop_callback(ProgressiveResize)):
             datapoints = [record.datapoints for record in trainer.pdd_history]

@@ -1,6 +1,7 @@
 """Finding the splits of a data set on the Hub or on disk."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from datasets import Dataset, DatasetDict
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from . import tables
+
+logger = logging.getLogger(__name__)
 
 Sources = dict[str, Callable[[], Dataset]]
 """Each split's loader. A split that is not used is not read."""
@@ -94,6 +97,9 @@ def _by_split(root: Path, files: list[Path]) -> Sources:
         groups.setdefault(next(filter(None, map(split_of, words)), file.stem.partition("-")[0]), []).append(file)
     if not groups.keys() & _SPLIT_NAMES.keys():
         groups = {"train": files}
+    for split in groups.keys() - _SPLIT_NAMES.keys():
+        names = ", ".join(file.name for file in groups[split])
+        logger.warning(f"Not training on {names}: to include a file, put 'train' in its name.")
     return {split: partial(_read, group) for split, group in groups.items()}
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 HELD_OUT = 0.1
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "category", "target", "intent", "sentiment", "topic")
+_MOST_RATINGS = 10  # a few values such as 4.5 are classes; more are regression
 _UNLABELLED = -1
 
 
@@ -117,6 +119,8 @@ def _read_labels(rows: Dataset, column: str) -> tuple[list[str], np.ndarray]:
     found = [str(value) for value in encoded.dictionary.to_pylist()]
     if found and all(name.startswith("[") and name.endswith("]") for name in found):
         raise ValueError(f"The column {column!r} holds lists such as {found[0]}, and a recipe needs one class a row.")
+    if sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", name)) for name in found) > max(_MOST_RATINGS, len(found) / 2):
+        raise ValueError(f"The column {column!r} holds real numbers such as {found[0]}, and a recipe needs classes.")
     if found == ["-1"]:  # the Hub's mark for a split whose labels are withheld
         return [], np.full(len(rows), _UNLABELLED)
     names = sorted(found, key=lambda name: (int(name), name) if name.isdecimal() else (math.inf, name))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -37,12 +38,26 @@ def _read_csv(path: Path, text: str) -> pd.DataFrame:
             f"Cannot read {path} as a table separated by {separator!r}: {str(error).strip()}. The first line must "
             "name the columns, and a cell that holds the separator needs double quotes around it."
         ) from None
+    _refuse_swallowed_rows(path, rows.fillna(""), separator)
     filled = rows.fillna("").ne("")
     rows = rows.loc[filled.any(axis=1), filled.any(axis=0)]
     names = [name.strip() or f"column {number}" for number, name in enumerate(rows[:1].to_numpy().flat, 1)]
     if len(set(names)) < len(names):
         raise ValueError(f"The first line of {path} must give each column its own name, but it reads {names}.")
     return rows[1:].set_axis(names, axis=1) if names else rows
+
+
+def _refuse_swallowed_rows(path: Path, rows: pd.DataFrame, separator: str) -> None:
+    """A stray quote runs on to the next one. Its cell then holds, for each line, another column's value."""
+    for name, column in rows.items():
+        cells = column[column.str.contains("\n", regex=False) & column.str.contains(separator, regex=False)]
+        others = set(rows.drop(columns=name).to_numpy().flat) - {""} if len(cells) else set()
+        for cell in cells:
+            if sum(piece in others for piece in re.split(f"[\n{separator}]", cell)) >= cell.count("\n"):
+                raise ValueError(
+                    f"In {path}, the quote that opens {cell[:40]!r} is not closed on its line, and swallows the rows "
+                    "after it. Put quotes around that whole cell, and double the quotes inside it."
+                )
 
 
 def _read_json_lines(path: Path, text: str) -> pd.DataFrame:

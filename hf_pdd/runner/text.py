@@ -20,7 +20,8 @@ def prepare_text(options: TextOptions) -> Workload:
     if tokenizer.pad_token is None:  # decoder models have none
         tokenizer.pad_token = tokenizer.eos_token
     # Saved with the tokenizer, so that `truncation=True` later cuts where training did.
-    tokenizer.model_max_length = min(tokenizer.model_max_length, options.max_length)
+    positions = getattr(AutoConfig.from_pretrained(options.model), "max_position_embeddings", options.max_length)
+    tokenizer.model_max_length = min(tokenizer.model_max_length, options.max_length, positions)
 
     def tokenize(*texts: list[str | None]) -> Any:
         return tokenizer(*([text or "" for text in column] for column in texts), truncation=True)

@@ -1,10 +1,13 @@
 """What a run trains: data that is ready, and a way to build the model."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from ..loop.labels import label_digest
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,8 @@ class Workload:
     """`TrainingArguments` that suit this data, for when neither the recipe nor the user has set them."""
     unreadable: tuple[torch.Tensor, ...] = ()
     """For each split, which rows this process has had to skip."""
+
+    def digest(self) -> str:
+        """Changes when the classes, or either split's labels or their order, change."""
+        splits = [(len(split), label_digest(split, ["labels"])) for split in (self.train, self.eval)]
+        return hashlib.sha256(repr((self.class_names, splits)).encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -30,10 +31,17 @@ def folder_splits(root: Path, split_of: Callable[[str], str | None]) -> dict[str
     `split_of` gives the split that a folder's name stands for, if any.
     """
     folders = _subfolders(root)
-    splits = {split: folder for folder in folders if (split := split_of(folder.name))}
+    # A name such as seg_train counts only on a folder of folders: test_tube is a class.
+    splits = {
+        split: folder
+        for folder in folders
+        for word in re.findall("[A-Za-z]+", folder.name)
+        if (split := split_of(word)) and _holds_classes(folder)
+    }
+    splits |= {split: folder for folder in folders if (split := split_of(folder.name))}
     only_splits = len(splits) == len(folders)
     # A class may be called "train" too, but it holds images, not folders of them.
-    if "train" in splits and (only_splits or (_subfolders(splits["train"]) and not _has_images(splits["train"]))):
+    if "train" in splits and (only_splits or _holds_classes(splits["train"])):
         others = {folder.name: folder for folder in folders if folder not in splits.values()}
         return {split: partial(_read_split, folder) for split, folder in (others | splits).items()}
     return {"train": partial(_read_split, root)}
@@ -67,6 +75,10 @@ def _visible(folder: Path | str) -> Iterator[os.DirEntry[str]]:
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(Path(entry.path) for entry in _visible(folder) if entry.is_dir())
+
+
+def _holds_classes(folder: Path) -> bool:
+    return not _has_images(folder) and bool(_subfolders(folder))
 
 
 def _has_images(folder: Path) -> bool:

@@ -298,6 +298,52 @@ def test_a_failed_step_teaches_nothing(tmp_path, fault, monkeypatch):
     assert [(r.datapoints, r.scores, r.learned_classes) for r in trainer.pdd_history] == [(120, [0, 0, 0], [])] * 2
 
 
+def test_features_before_the_logits_are_not_taken_for_them(tmp_path):
+    class WithFeatures(Net):
+        def forward(self, x, labels):
+            features = self.body(x[:, :4])
+            logits = self.head(features)
+            return self.criterion(logits, labels), features, logits
+
+    assert trained(tmp_path, model=WithFeatures()).pdd_history == trained(tmp_path).pdd_history
+
+
+@pytest.mark.parametrize("forwards", [True, False])
+def test_a_step_may_skip_its_batch(tmp_path, forwards):
+    class Guarded(PDDTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            skip = self.state.global_step == 9
+            loss = model(**inputs)["loss"] if forwards or not skip else None
+            return torch.tensor(0.0, requires_grad=True) if skip else loss
+
+    config = scripted(Selection(np.arange(120), np.ones(120)))
+    trainer = trained(tmp_path, config, cls=Guarded, num_train_epochs=2)
+    assert sizes(trainer) == [120, 120 if forwards else 104]
+    assert np.isnan(config.rule.seen[1]["losses"]).sum() == (16 if forwards else 0)
+
+
+def test_another_base_class_may_have_narrower_methods(tmp_path):
+    class Theirs(Trainer):
+        def train(self):
+            return super().train()
+
+        def _save(self, output_dir=None):
+            super()._save(output_dir)
+
+    trained(tmp_path, cls=type("Both", (PDDTrainer, Theirs), {}), max_steps=1, save_strategy="steps")
+    assert (tmp_path / "checkpoint-1" / "model.safetensors").exists()
+
+
+def test_a_data_set_that_grows_is_named(tmp_path):
+    class Grow(transformers.TrainerCallback):
+        def on_epoch_end(self, *args, **kwargs):
+            data.append(data[0])
+
+    data = blobs()
+    with pytest.raises(ValueError, match="from 120 to 121 rows"):
+        trained(tmp_path, data=data, extra={"callbacks": [Grow()]})
+
+
 def relabelled(label, key="labels"):
     return [{"x": row["x"], key: label(row["labels"])} for row in blobs()]
 
@@ -310,7 +356,12 @@ class Bypass(PDDTrainer):
 class Sorting(PDDTrainer):
     def compute_loss(self, model, inputs, **kwargs):
         order = inputs["labels"].argsort()
-        return model(x=inputs["x"][order], labels=inputs["labels"][order])["loss"]
+        return functional.cross_entropy(model(inputs["x"][order])["logits"], inputs["labels"][order])
+
+
+class FromOne(PDDTrainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        return functional.cross_entropy(model(inputs["x"])["logits"], inputs["labels"] - 1)
 
 
 def shuffling(rows):
@@ -334,6 +385,8 @@ REFUSALS = {
     },
     "input tokens": lambda: {"data": [{"input_ids": [5, 6], "labels": [5, 6]}] * 4, "remove_unused_columns": False},
     "label_names": lambda: {"data": relabelled(int, "answer")},
+    "label 3, but the model returns 3": lambda: {"cls": FromOne, "data": relabelled(lambda label: label + 1)},
+    "fractions, as for regression": lambda: {"data": relabelled(lambda label: [label / 4, 0.3, 0.1])},
     "saw no logits": lambda: {"cls": Bypass},
     "reorders the batch": lambda: {"cls": Sorting},
     "cannot be repeated": lambda: {"extra": {"data_collator": shuffling}},

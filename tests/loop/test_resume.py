@@ -64,10 +64,11 @@ def test_every_checkpoint_resumes_exactly(tmp_path, name):
 
 
 def test_a_run_cut_by_max_steps_can_be_extended(tmp_path):
-    whole = start(tmp_path / "whole", lr_scheduler_type="constant")
+    # The paper's rule, since the default one also reads how long the run is.
+    whole = start(tmp_path / "whole", "paper", lr_scheduler_type="constant")
     whole.train()
-    start(tmp_path / "cut", lr_scheduler_type="constant", max_steps=7).train()
-    resumed = start(tmp_path / "cut", lr_scheduler_type="constant")
+    start(tmp_path / "cut", "paper", lr_scheduler_type="constant", max_steps=7).train()
+    resumed = start(tmp_path / "cut", "paper", lr_scheduler_type="constant")
     resumed.train(resume_from_checkpoint=True)
     assert same_weights(resumed, whole)
     assert resumed.pdd_history == whole.pdd_history

@@ -76,10 +76,12 @@ def test_background_does_not_hide_a_rare_class(task):
 BERT = {"vocab_size": 9, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 
 
-def segformer_case(size):
+def segformer_case(size, channels=3):
     stages = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "patch_sizes": [7], "strides": [4]}
     rest = {"num_attention_heads": [1], "mlp_ratios": [1], "decoder_hidden_size": 8, "num_encoder_blocks": 1}
-    model = transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(num_labels=3, **stages, **rest))
+    model = transformers.SegformerForSemanticSegmentation(
+        transformers.SegformerConfig(num_labels=channels, **stages, **rest)
+    )
     mask = torch.full((size, size), 255)
     mask[: size // 2] = 1
     return model, {"pixel_values": torch.randn(3, size, size), "labels": mask}
@@ -106,6 +108,12 @@ def test_transformers_heads_are_recognised_and_weighted(tmp_path, task, bf16):
     trainer = trained(tmp_path, config, model=model, data=[row] * 8, num_train_epochs=2, logging_steps=1, bf16=bf16)
     assert (trainer.pdd_history.task, trainer.pdd_history.class_sizes) == (task, [0, 8, 0])
     assert [entry["grad_norm"] > 0 for entry in trainer.state.log_history[:2]] == [True, False]
+
+
+def test_segmentation_with_one_channel_has_two_classes(tmp_path):
+    model, row = segformer_case(16, channels=1)
+    history = trained(tmp_path, model=model, data=[row] * 8).pdd_history
+    assert (history.class_sizes, history[-1].scores) == ([0, 8], [0, 1])
 
 
 def test_state_does_not_grow_with_pixels(tmp_path):

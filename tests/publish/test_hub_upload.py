@@ -1,6 +1,7 @@
 """The real client against the stand-in: what goes up, what never does, and what a failure leaves."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -277,3 +278,17 @@ def test_an_earlier_runs_weights_stay_behind(hub, tmp_path):
     inputs = torch.tensor(trainer.eval_dataset["input_ids"][:3])
     loaded = PeftModel.from_pretrained(text_model(), REPO).eval()
     torch.testing.assert_close(loaded(input_ids=inputs).logits, trainer.model.eval()(input_ids=inputs).logits)
+
+
+class SavesAlone(PDDTrainer):
+    def save_model(self, output_dir=None, _internal_call=False):
+        self._save(output_dir)
+        Path(output_dir or self.args.output_dir, "head.json").write_text("{}")
+
+
+def test_a_save_model_without_super_is_pushed_whole_and_saves_no_token(hub, tmp_path):
+    trained(tmp_path, cls=SavesAlone, save_strategy="epoch", hub_token=TOKEN, **PUSH)
+    assert {"model.safetensors", "head.json"} <= set(hub.repos[REPO].files)
+    saved = list(tmp_path.rglob("training_args.bin"))
+    assert saved
+    assert not [path for path in saved if TOKEN.encode() in path.read_bytes()]

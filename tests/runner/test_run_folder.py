@@ -144,3 +144,17 @@ def test_imagenet_on_two_processes_is_interrupted_and_resumes(tmp_path):
     names = read_json(Path("out/config.json"))["label_names"]
     assert len(set(names)) == 1000
     assert names[0].startswith("tench")
+
+
+def test_compare_does_not_reuse_runs_on_other_data(photos):
+    argv = [*TINY, "--dataset", str(photos), "--num_train_epochs", "1"]
+    compare(cifar10.RECIPE, argv)
+    next((photos / "train/cat").iterdir()).unlink()
+    with pytest.raises(SystemExit, match="on other data"):
+        compare(cifar10.RECIPE, argv)
+
+
+def test_a_run_is_not_written_among_its_classes(photos, monkeypatch):
+    monkeypatch.chdir(photos / "train")
+    with pytest.raises(SystemExit, match="inside the data set"):
+        compare(cifar10.RECIPE, [*TINY, "--dataset", "."])

@@ -158,3 +158,37 @@ def test_a_subset_keeps_every_class(tmp_path):
     splits = tables(tmp_path / "a.csv", max_train_samples=5, max_eval_samples=3)
 
     assert (sorted(splits.train.rows["text"]), len(splits.eval)) == (["x"] * 4 + ["y"], 3)
+
+
+def test_split_folders_may_have_longer_names(tmp_path):
+    write_folders(tmp_path / "d/seg_train", ["cat", "dog"], 3)
+    write_folders(tmp_path / "d/val-set", ["cat", "dog"], 1)
+    splits = folders(tmp_path / "d")
+    assert (splits.class_names, len(splits.train), len(splits.eval)) == (["cat", "dog"], 6, 2)
+
+
+@pytest.mark.parametrize(("name", "separator"), [("rows.tsv", "\t"), ("rows.csv", ",")])
+def test_a_stray_quote_does_not_swallow_rows(tmp_path, name, separator):
+    lines = ["text;label", *(f"row {row};{'ab'[row % 2]}" for row in range(20))]
+    lines[3] = '"first; second\nthird";a'
+    (tmp_path / name).write_text("\n".join(lines).replace(";", separator))
+    splits = tables(tmp_path / name)
+    assert len(splits.train) + len(splits.eval) == 20
+
+    lines[3], lines[9] = '"open;a', 'close";b'
+    (tmp_path / name).write_text("\n".join(lines).replace(";", separator))
+    with pytest.raises(ValueError, match="swallows the rows"):
+        tables(tmp_path / name)
+
+
+def test_a_file_that_is_left_out_is_named(tmp_path, caplog):
+    for name in ("train.csv", "more_rows.csv"):
+        (tmp_path / name).write_text("text,label\n" + "x,a\ny,b\n" * 5)
+    tables(tmp_path)
+    assert "Not training on more_rows.csv" in caplog.text
+
+
+def test_real_numbers_are_not_classes(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"x,{row % 37 / 37:.3f}\n" for row in range(80)))
+    with pytest.raises(ValueError, match="real numbers"):
+        tables(tmp_path / "rows.csv")
