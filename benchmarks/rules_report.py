@@ -22,9 +22,10 @@ NAMES = {
     "paper": "Paper's rule",
 }
 KEY = """
-Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" and "Faster"
-divide the full run's datapoints and CPU seconds by the row's. CPU seconds are one thread's, with other jobs on the
-machine; [overhead.md](overhead.md) has wall-clock times.
+Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" divides the full
+run's datapoints by the row's. CPU seconds are rough, since other jobs shared the machine and can add half as much again:
+[overhead.md](overhead.md) has times from an idle one. CIFAR-10 is a JPEG copy, so its accuracy is not comparable with
+published figures.
 """
 
 
@@ -78,11 +79,10 @@ def section(results: list[Result], workload: str) -> str:
             f"{mean(runs, 'datapoints'):,.0f}",
             f"{mean(full, 'datapoints') / mean(runs, 'datapoints'):.2f}×",
             f"{mean(runs, 'cpu_seconds'):.0f}",
-            f"{mean(full, 'cpu_seconds') / mean(runs, 'cpu_seconds'):.2f}×",
         ]
         for name, runs in found.items()
     ]
-    table = markdown_table([*header, "Datapoints", "Fewer", "CPU s", "Faster"], rows)
+    table = markdown_table([*header, "Datapoints", "Fewer", "CPU s"], rows)
     return f"## {spec.title}\n\n`{workload}`: {spec.epochs} epochs.\n\n{table}"
 
 

@@ -16,7 +16,7 @@ from .loop.recognise import check_model
 from .loop.run import Run
 from .loop.schedule import replayed_to
 from .loop.step import Findings
-from .loop.upstream import check_hooks
+from .loop.upstream import allow_numbered_cpu, check_hooks
 from .loop.watch import watching
 from .publish.hub import PublishingTrainer
 from .selection.history import History
@@ -136,6 +136,8 @@ class PDDTrainer(PublishingTrainer):
         return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if self.args.world_size > 1 and self.args.device.type == "cpu":
+            allow_numbered_cpu()
         replay: Any = nullcontext()
         if self._pdd_flow is not None and self._pdd_saved is not None and self._pdd_saved.rescaled:
             replay = replayed_to(self._pdd_flow.run.position, self.lr_scheduler, self.optimizer)

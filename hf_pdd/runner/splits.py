@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -116,14 +117,15 @@ def _read_labels(rows: Dataset, column: str) -> tuple[list[str], np.ndarray]:
     if not isinstance(feature, Value) or feature.dtype.startswith("float"):
         raise ValueError(f"The column {column!r} holds {feature}, and a recipe needs one class for each row.")
     encoded = values.dictionary_encode()
-    found = [str(value) for value in encoded.dictionary.to_pylist()]
+    # An accent can be one character or two; either way it is the same class.
+    found = [unicodedata.normalize("NFC", str(value)) for value in encoded.dictionary.to_pylist()]
     if found and all(name.startswith("[") and name.endswith("]") for name in found):
         raise ValueError(f"The column {column!r} holds lists such as {found[0]}, and a recipe needs one class a row.")
     if sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", name)) for name in found) > max(_MOST_RATINGS, len(found) / 2):
         raise ValueError(f"The column {column!r} holds real numbers such as {found[0]}, and a recipe needs classes.")
     if found == ["-1"]:  # the Hub's mark for a split whose labels are withheld
         return [], np.full(len(rows), _UNLABELLED)
-    names = sorted(found, key=lambda name: (int(name), name) if name.isdecimal() else (math.inf, name))
+    names = sorted(set(found), key=lambda name: (int(name), name) if name.isdecimal() else (math.inf, name))
     return names, _renumber(encoded.indices.fill_null(_UNLABELLED).to_numpy(), found, names)
 
 

@@ -192,3 +192,8 @@ def test_real_numbers_are_not_classes(tmp_path):
     (tmp_path / "rows.csv").write_text("text,label\n" + "".join(f"x,{row % 37 / 37:.3f}\n" for row in range(80)))
     with pytest.raises(ValueError, match="real numbers"):
         tables(tmp_path / "rows.csv")
+
+
+def test_both_spellings_of_an_accent_are_one_class(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\n" + "x,caf\u00e9\ny,cafe\u0301\nz,tea\n" * 5, encoding="utf-8")
+    assert tables(tmp_path / "rows.csv").class_names == ["caf\u00e9", "tea"]
