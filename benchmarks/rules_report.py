@@ -22,10 +22,10 @@ NAMES = {
     "paper": "Paper's rule",
 }
 KEY = """
-Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" divides the full
-run's datapoints by the row's. CPU seconds are rough, since other jobs shared the machine and can add half as much again:
-[overhead.md](overhead.md) has times from an idle one. CIFAR-10 is a JPEG copy, so its accuracy is not comparable with
-published figures.
+Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" divides the
+full run's datapoints by the row's. CPU seconds are rough, since other jobs shared the machine and can add half as
+much again: [overhead.md](overhead.md) has times from an idle one. CIFAR-10 is a JPEG copy, so its accuracy is not
+comparable with published figures.
 """
 
 

@@ -189,3 +189,16 @@ def test_twenty_kills_lead_to_the_unbroken_runs_weights(tmp_path):
     whole.train()
     assert torch.equal(weights_of(resumed), weights_of(whole))
     assert History.load(tmp_path / "killed") == whole.pdd_history
+
+
+def test_files_of_format_1_still_open(tmp_path):
+    """The fixture is PDD's part of `checkpoint-10` from this very run: 32 rows into its second round."""
+    trained(tmp_path, scripted(range(64)), max_steps=12, **SAVING)
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "checkpoint-10", dirs_exist_ok=True)
+    stored = History.load(tmp_path / "checkpoint-10")
+    assert (stored.class_sizes, stored[0].datapoints) == ([40, 40, 40], 120)
+
+    resumed = build(tmp_path / "resumed", scripted(range(64)))
+    resumed.train(str(tmp_path / "checkpoint-10"))
+    assert resumed.pdd_history[0] == stored[0]
+    assert [sum(record.class_rows) for record in resumed.pdd_history] == [120, 64, 64, 64, 64]
