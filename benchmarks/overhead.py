@@ -6,13 +6,14 @@ DATA is as for benchmarks.rules.
 import tempfile
 import time
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 from unittest import mock
 
 import torch
 import transformers
 
+from hf_pdd.loop.fetch import Fetcher
 from hf_pdd.runner.compare import markdown_table
 
 from . import trial
@@ -20,7 +21,7 @@ from .markdown import parser_for, write_page
 from .trial import Trial
 from .workloads import WORKLOADS
 
-STEPS = {"fashion": 150, "banking": 30, "segmentation": 40}
+STEPS = {"fashion": 100, "banking": 15, "segmentation": 25}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
 
@@ -52,7 +53,15 @@ def waits_per_step(workload: str, method: str, root: Path) -> float:
             return lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs)
 
         spies = {name: counted(getattr(torch.Tensor, name)) for name in WAITS}
-        with mock.patch.multiple(torch.Tensor, **spies):
+        # The collator's tensors have not reached the device yet.
+        fetch = Fetcher.__getitem__
+
+        def uncounted(*args: Any) -> Any:
+            before, fetched = len(calls), fetch(*args)
+            del calls[before:]
+            return fetched
+
+        with mock.patch.multiple(torch.Tensor, **spies), mock.patch.object(Fetcher, "__getitem__", uncounted):
             train(workload, method, root, max_steps=steps)
         return len(calls)
 
@@ -65,9 +74,15 @@ def observing(workload: str, root: Path, repeats: int) -> list[str]:
         [train(workload, m, root, max_steps=STEPS[workload])[0] for m in ("full", "none")] for _ in range(repeats)
     ]
     plain, observed = (1000 * median(times) for times in zip(*pairs, strict=True))
-    added = median(second / first - 1 for first, second in pairs)
+    low, added, high = quantiles(second / first - 1 for first, second in pairs)
     waits = waits_per_step(workload, "none", root) - waits_per_step(workload, "full", root)
-    return [WORKLOADS[workload].title, f"{plain:.2f}", f"{observed:.2f}", f"{added:+.1%}", f"{waits:g}"]
+    return [
+        WORKLOADS[workload].title,
+        f"{plain:.2f}",
+        f"{observed:.2f}",
+        f"{added:+.1%} ({low:+.1%} to {high:+.1%})",
+        f"{waits:g}",
+    ]
 
 
 def saving(workload: str, root: Path) -> list[str]:
@@ -81,12 +96,18 @@ def saving(workload: str, root: Path) -> list[str]:
 def main() -> None:
     parser = parser_for(__doc__, "overhead")
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--whole_runs", nargs="*", choices=WORKLOADS, default=["fashion", "cifar", "banking"])
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
-    header = ["Workload", "Trainer, ms a step", 'rule="none", ms a step', "Added", "Device waits added a step"]
+    header = [
+        "Workload",
+        "Trainer, ms a step",
+        'rule="none", ms a step',
+        "Added (quartiles)",
+        "Device waits added a step",
+    ]
     steps = markdown_table(header, [observing(workload, options.data, options.repeats) for workload in STEPS])
     header = ["Workload", "Full run, s", "Default rule, s", "Fewer datapoints", "Faster", "Faster ÷ fewer"]
     runs = markdown_table(header, [saving(workload, options.data) for workload in options.whole_runs])
@@ -94,7 +115,9 @@ def main() -> None:
         options.out,
         "Wall-clock overhead",
         f"## Observing\n\nMedians of {options.repeats} pairs of short runs.\n\n{steps}",
-        f"## Whole runs\n\nOne seed. [rules.md](rules.md) has their accuracy and their controls.\n\n{runs}",
+        f"## Whole runs\n\nOne seed. [rules.md](rules.md) has their accuracy and their controls.\n\n{runs}"
+        if options.whole_runs
+        else "",
     )
 
 

@@ -20,6 +20,8 @@ Readings = dict[str, np.ndarray]
 # Readings wait on the device until there are this many values or batches: fetching them makes the host wait.
 _MOST_VALUES = 2**24
 _MOST_BATCHES = 1024
+# Small logits are read many batches at a time, since a tensor operation costs more than its few values do.
+_MOST_UNREAD = 2**18
 
 
 def merge(parts: list[Readings]) -> Readings:
@@ -28,8 +30,7 @@ def merge(parts: list[Readings]) -> Readings:
 
 
 @dataclass
-class _Read:
-    values: dict[str, Tensor]
+class _Batch:
     slots: np.ndarray
     loss: Tensor
     failed: bool
@@ -42,7 +43,9 @@ class Observer:
     def __init__(self, findings: Findings, weighted: bool) -> None:
         self.findings, self.weighted = findings, weighted
         self.readings: list[Readings] = []
-        self._waiting: list[_Read] = []
+        self._waiting: list[_Batch] = []
+        self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._read: list[dict[str, Tensor]] = []
         self._values = 0
         self._settled = 0
         self._first = True
@@ -70,21 +73,36 @@ class Observer:
             self._check_first(step)
         if step.logits is None:
             return loss  # The step skipped this batch, as after running out of memory.
-        assert self.findings.task is not None
         target = step.target if step.target is not None else find_labels(step.batch, self.findings.keys)
         fits = isinstance(target, Tensor) and target.shape[:1] == step.labels.shape[:1]
         target = (target if fits else step.labels).to(step.logits.device, non_blocking=True)
         # Hard labels that the step swapped in are what the rows were trained on.
         own = target if target.shape == step.own.shape else step.own.to(target.device, non_blocking=True)
-        values = self.findings.task.read(step.logits, target, own)
+        self._keep(step.logits, target, own)
         self._waiting.append(
-            _Read(values, fetched.slots, loss.detach(), failed=step.weights is not None and not step.weighted)
+            _Batch(fetched.slots, loss.detach(), failed=step.weights is not None and not step.weighted)
         )
-        self._values += sum(value.numel() for value in values.values())
         if self._first:
             self._first = False
             self._to_host(round_)  # for its checks, which must come before the first optimizer step
         return loss
+
+    def _keep(self, *tensors: Tensor) -> None:
+        logits, target, own = tensors
+        if self._unread and [t.shape[1:] for t in tensors] != [t.shape[1:] for t in self._unread[0]]:
+            self._read_unread()
+        # A copy, since CUDA graphs write the next step's logits to the same memory.
+        self._unread.append((logits.clone(), target, own))
+        if logits.ndim > 2 or len(self._unread) * logits.numel() > _MOST_UNREAD:
+            self._read_unread()
+
+    def _read_unread(self) -> None:
+        assert self.findings.task is not None
+        if self._unread:
+            joined = self._unread[0] if len(self._unread) == 1 else map(torch.cat, zip(*self._unread, strict=True))
+            self._read.append(self.findings.task.read(*joined))
+            self._values += sum(value.numel() for value in self._read[-1].values())
+            self._unread = []
 
     def follow(self, inputs: Any) -> None:
         """Trainer hands the loss a copy of the batch. Mixup leaves the labels that it trains on in that copy."""
@@ -103,14 +121,15 @@ class Observer:
         """Bring waiting readings to the host, and return all that this process has of the round."""
         if self._waiting:
             self.readings = [merge([*self.readings, self._to_host(round_)])]
-            self._waiting, self._values, self._settled = [], 0, 0
+            self._waiting, self._read, self._values, self._settled = [], [], 0, 0
         return merge(self.readings)
 
     def _to_host(self, round_: Round) -> Readings:
         assert self.findings.task is not None
         self.findings.check_loss()
+        self._read_unread()
         reads = self._waiting
-        values = {name: torch.cat([read.values[name] for read in reads]).cpu().numpy() for name in reads[0].values}
+        values = {name: torch.cat([part[name] for part in self._read]).cpu().numpy() for name in self._read[0]}
         finite = torch.stack([read.loss.sum() for read in reads]).isfinite().cpu().numpy()
         failed = np.repeat(~finite | [read.failed for read in reads], [len(read.slots) for read in reads])
         slots = np.concatenate([read.slots for read in reads])

@@ -14,6 +14,11 @@ else:
     _Base = object
 
 
+def _make_contiguous(module: torch.nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """safetensors refuses channels-last weights, and Trainer hands it a plain module's as they are."""
+    state.update({name: value.contiguous() for name, value in state.items() if isinstance(value, torch.Tensor)})
+
+
 class ImageBatchMixin(_Base):
     """Lets a `Trainer` or a `PDDTrainer` take uint8 batches, which it augments and normalises on its device.
 
@@ -32,6 +37,7 @@ class ImageBatchMixin(_Base):
         self.model_accepts_loss_kwargs = False
         if batch_transform.channels_last:
             self.model.to(memory_format=torch.channels_last)
+            self.model.register_state_dict_post_hook(_make_contiguous)
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any

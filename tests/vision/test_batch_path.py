@@ -1,9 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 from transformers import ResNetConfig, ResNetForImageClassification, Trainer, TrainingArguments
 
+from benchmarks.networks import SmallCNN
 from hf_pdd.vision import BatchTransform, ImageBatchMixin, TensorImages
 from hf_pdd.vision.augment import shift_and_flip
 from hf_pdd.vision.batches import collate_images
@@ -78,3 +80,11 @@ def test_accumulation_does_not_scale_the_loss(tmp_path):
         )
 
     assert first_loss(4) == pytest.approx(first_loss(1), rel=0.3)
+
+
+def test_a_plain_network_is_saved_from_channels_last(tmp_path):
+    trainer_class = type("Images", (ImageBatchMixin, Trainer), {})
+    args = TrainingArguments(str(tmp_path), use_cpu=True)
+    trainer = trainer_class(SmallCNN(), args, batch_transform=BatchTransform(channels_last=True))
+    trainer.save_model()
+    assert torch.equal(load_file(tmp_path / "model.safetensors")["layers.3.weight"], trainer.model.layers[3].weight)
