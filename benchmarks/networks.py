@@ -11,10 +11,36 @@ class SmallCNN(nn.Module):
         super().__init__()
         layers: list[nn.Module] = []
         for width, stride in zip((16, 32, 32, 64), (2, 2, 1, 2), strict=True):
-            layers += [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
+            layers += _block(channels, width, stride)
             channels = width
         self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * 4 * 4, num_labels))
 
     def forward(self, pixel_values: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
         logits = self.layers(pixel_values)
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+class SmallFCN(nn.Module):
+    """A fully convolutional segmenter: three stages score the classes, and the scores add up at half resolution."""
+
+    def __init__(self, num_labels: int) -> None:
+        super().__init__()
+        stages = _block(1, 16, 2), _block(16, 32, 2), [*_block(32, 48, 2), *_block(48, 64, 1), *_block(64, 64, 1)]
+        self.stages = nn.ModuleList(nn.Sequential(*stage) for stage in stages)
+        self.heads = nn.ModuleList(nn.Conv2d(width, num_labels, 1) for width in (16, 32, 64))
+        self.to(memory_format=torch.channels_last)
+
+    def forward(self, pixel_values: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        features, scores = pixel_values, []
+        for stage, head in zip(self.stages, self.heads, strict=True):
+            scores.append(head(features := stage(features)).float())
+        logits = (scores[0] + _doubled(scores[1] + _doubled(scores[2]))).contiguous()
+        return {"loss": nn.functional.cross_entropy(_doubled(logits), labels), "logits": logits}
+
+
+def _block(channels: int, width: int, stride: int) -> list[nn.Module]:
+    return [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
+
+
+def _doubled(scores: torch.Tensor) -> torch.Tensor:
+    return nn.functional.interpolate(scores, scale_factor=2, mode="bilinear")

@@ -17,7 +17,7 @@ from hf_pdd.vision.decode import decode_image
 from hf_pdd.vision.mixin import ImageBatchMixin
 
 from . import scenes, scoring
-from .networks import SmallCNN
+from .networks import SmallCNN, SmallFCN
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SGD = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "fused": True}
@@ -93,14 +93,17 @@ def _fine_tuning(root: Path) -> Data:
     return replace(data, model=partial(load, "timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True))
 
 
-def _text(train: list, test: list, head: Any, collator: Any, **config: Any) -> Data:
+def _held_out(rows: list) -> list[list]:
+    return [[rows[row] for row in part] for part in hold_out(len(rows))]
+
+
+def _text(splits: list[list], head: Any, collator: Any, **config: Any) -> Data:
     def model() -> torch.nn.Module:
         network = head.from_pretrained(MINILM, num_hidden_layers=2, **config)
         network.base_model.embeddings.requires_grad_(False)
         return network
 
-    fit, validation = ([train[row] for row in part] for part in hold_out(len(train)))
-    return Data(fit, validation, test, model, keywords={"data_collator": collator})
+    return Data(*splits, model, keywords={"data_collator": collator})
 
 
 def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config: Any) -> Data:
@@ -113,7 +116,7 @@ def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config
         for table in tables
     )
     collator = transformers.DataCollatorWithPadding(tokenizer)
-    return _text(train, test, transformers.AutoModelForSequenceClassification, collator, **config)
+    return _text([*_held_out(train), test], transformers.AutoModelForSequenceClassification, collator, **config)
 
 
 def _banking77(root: Path) -> Data:
@@ -121,12 +124,12 @@ def _banking77(root: Path) -> Data:
     return _sentences(tables, sorted(set(tables[0]["category"])).index, num_labels=77)
 
 
-def _json_lines(folder: Path) -> list[pd.DataFrame]:
-    return [pd.read_json(folder / f"{split}.jsonl", lines=True) for split in ("train", "test")]
+def _json_lines(folder: Path, *splits: str) -> list[pd.DataFrame]:
+    return [pd.read_json(folder / f"{split}.jsonl", lines=True) for split in splits]
 
 
 def _nlupp(root: Path) -> Data:
-    tables = _json_lines(root / "nlupp_banking")
+    tables = _json_lines(root / "nlupp_banking", "train", "test")
     names = sorted({name for table in tables for held in table["labels"] for name in held})
     config = {"num_labels": len(names), "problem_type": "multi_label_classification"}
     data = _sentences(tables, lambda held: [float(name in held) for name in names], **config)
@@ -141,7 +144,9 @@ def _nlupp(root: Path) -> Data:
 
 
 def _wnut17(root: Path) -> Data:
-    tables, tokenizer = _json_lines(root / "wnut17"), transformers.AutoTokenizer.from_pretrained(MINILM)
+    # Its own validation split: like the test split, and unlike a tenth of the training rows, it holds new entities.
+    tables = _json_lines(root / "wnut17", "train", "validation", "test")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     names = sorted({tag for tags in tables[0]["ner_tags"] for tag in tags})
 
     def encode(tokens: list[str], tags: list[str]) -> dict[str, list[int]]:
@@ -151,17 +156,24 @@ def _wnut17(root: Path) -> Data:
         labels = [-100 if w is None or w == words[i - 1] else names.index(tags[w]) for i, w in enumerate(words)]
         return {"input_ids": encoded["input_ids"], "labels": labels}
 
-    train, test = ([encode(*row) for row in table.itertuples(index=False)] for table in tables)
+    splits = [[encode(*row) for row in table.itertuples(index=False)] for table in tables]
     collator = transformers.DataCollatorForTokenClassification(tokenizer)
-    data = _text(train, test, transformers.AutoModelForTokenClassification, collator, num_labels=len(names))
+    data = _text(splits, transformers.AutoModelForTokenClassification, collator, num_labels=len(names))
     return replace(data, score=partial(scoring.entities, names))
 
 
-def _scenes(root: Path) -> Data:
+def _scenes(root: Path, count: int, crowded: bool) -> list[list]:
     items, test = (read_images(root / "fashion_mnist" / f"{split}.parquet", True) for split in ("train", "test"))
-    rows = scenes.compose(items, 4000)
-    train, validation = ([rows[row] for row in part] for part in hold_out(len(rows)))
-    return Data(train, validation, scenes.compose(test, 1000), scenes.segformer, score=scoring.segmentation)
+    return [*_held_out(scenes.compose(items, count, crowded)), scenes.compose(test, 1000, crowded)]
+
+
+def _clear_scenes(root: Path) -> Data:
+    splits = _scenes(root, 8000, crowded=False)
+    return Data(*splits, partial(SmallFCN, 11), (scenes.JitterMixin,), score=scoring.segmentation)
+
+
+def _crowded_scenes(root: Path) -> Data:
+    return Data(*_scenes(root, 4000, crowded=True), scenes.segformer, score=scoring.segmentation)
 
 
 _FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
@@ -187,5 +199,8 @@ WORKLOADS = {
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
     "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=_BY_LENGTH),
     "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=_BY_LENGTH),
-    "segmentation": Workload("Synthetic Fashion-MNIST scenes (segmentation)", _scenes, 12, 3e-3, 16, "mean IoU"),
+    "segmentation": Workload("Synthetic scenes, items apart (segmentation)", _clear_scenes, 20, 5e-3, 32, "mean IoU"),
+    "crowded": Workload(
+        "Synthetic scenes, items overlapping (segmentation)", _crowded_scenes, 12, 3e-3, 16, "mean IoU"
+    ),
 }
