@@ -111,8 +111,10 @@ class Scripted(Rule):
         return chosen if isinstance(chosen, Selection) else Selection(np.array(chosen))
 
 
-def scripted(*selections):
-    return PDDConfig(rule=Scripted(*selections))
+def scripted(*selections, **flags):
+    rule = Scripted(*selections)
+    vars(rule).update(flags)
+    return PDDConfig(rule=rule)
 
 
 class Noisy(torch.utils.data.Dataset):

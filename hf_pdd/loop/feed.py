@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate import Accelerator
-from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import gather_object, send_to_device
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 from transformers import TrainingArguments
 
 from .batches import Geometry, Round
@@ -101,6 +101,14 @@ class Feed:
         """The loader's own random generators, which Trainer's checkpoints leave out."""
         owners = self.source, self.batcher, getattr(self.batcher, "sampler", None)
         return [found for owner in owners if isinstance(found := getattr(owner, "generator", None), torch.Generator)]
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether an epoch is every row once, in an order that means nothing."""
+        sampler: Any = self.batcher.sampler if self.uniform else None
+        if type(sampler) not in (RandomSampler, SeedableRandomSampler) or (self.local and self.geometry.processes > 1):
+            return False
+        return not sampler.replacement and len(sampler) == len(self.fetcher.dataset)
 
     def draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """This epoch of a full run: its rows in order, and its batches' sizes. The same on every process."""

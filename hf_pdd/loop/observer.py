@@ -40,8 +40,8 @@ class _Batch:
 class Observer:
     """Wraps training steps, whoever wrote them, and keeps this process's readings of the open round."""
 
-    def __init__(self, findings: Findings, weighted: bool) -> None:
-        self.findings, self.weighted = findings, weighted
+    def __init__(self, findings: Findings, weighted: bool, fading: bool) -> None:
+        self.findings, self.weighted, self.fading = findings, weighted, fading
         self.readings: list[Readings] = []
         self._waiting: list[_Batch] = []
         self._unread: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -73,12 +73,7 @@ class Observer:
             self._check_first(step)
         if step.logits is None:
             return loss  # The step skipped this batch, as after running out of memory.
-        target = step.target if step.target is not None else find_labels(step.batch, self.findings.keys)
-        fits = isinstance(target, Tensor) and target.shape[:1] == step.labels.shape[:1]
-        target = (target if fits else step.labels).to(step.logits.device, non_blocking=True)
-        # Hard labels that the step swapped in are what the rows were trained on.
-        own = target if target.shape == step.own.shape else step.own.to(target.device, non_blocking=True)
-        self._keep(step.logits, target, own)
+        self._keep(step)
         self._waiting.append(
             _Batch(fetched.slots, loss.detach(), failed=step.weights is not None and not step.weighted)
         )
@@ -87,8 +82,12 @@ class Observer:
             self._to_host(round_)  # for its checks, which must come before the first optimizer step
         return loss
 
-    def _keep(self, *tensors: Tensor) -> None:
-        logits, target, own = tensors
+    def _keep(self, step: Step) -> None:
+        if step.reading is not None:
+            self._read_unread()
+            self._note(step.reading)
+            return
+        logits, target, own = tensors = step.scored()
         if self._unread and [t.shape[1:] for t in tensors] != [t.shape[1:] for t in self._unread[0]]:
             self._read_unread()
         # A copy, since CUDA graphs write the next step's logits to the same memory.
@@ -100,9 +99,12 @@ class Observer:
         assert self.findings.task is not None
         if self._unread:
             joined = self._unread[0] if len(self._unread) == 1 else map(torch.cat, zip(*self._unread, strict=True))
-            self._read.append(self.findings.task.read(*joined))
-            self._values += sum(value.numel() for value in self._read[-1].values())
+            self._note(self.findings.task.read(*joined))
             self._unread = []
+
+    def _note(self, reading: dict[str, Tensor]) -> None:
+        self._read.append(reading)
+        self._values += sum(value.numel() for value in reading.values())
 
     def follow(self, inputs: Any) -> None:
         """Trainer hands the loss a copy of the batch. Mixup leaves the labels that it trains on in that copy."""
@@ -158,7 +160,9 @@ class Observer:
         # Weights of 1 change nothing, but show from the first step on whether later ones will work.
         if weights is None and self.weighted and (self._first or self.findings.fused):
             weights = torch.ones(rows)
-        return Step(self.findings, batch, labels, torch.tensor(fetched.classes) if mixed else labels, weights)
+        return Step(
+            self.findings, batch, labels, torch.tensor(fetched.classes) if mixed else labels, weights, self.fading
+        )
 
     def _check_first(self, step: Step) -> None:
         if step.logits is None:

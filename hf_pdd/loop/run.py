@@ -33,7 +33,7 @@ class Run:
         self.rounds = -(-full_steps // round_steps)
         self.num_rows = len(feed.fetcher.dataset)
         self.rule = config.build_rule()
-        self.observer = Observer(findings, self.rule.weighted)
+        self.observer = Observer(findings, self.rule.weighted, self.rule.fading)
         self.history = History(settings=config.resolved())
         self.selector: Selector | None = None
         self.number = 1
@@ -143,6 +143,8 @@ class Run:
         start = self.position - self.position % self.round_steps
         end = start + self.round_steps
 
+        if self.selection is not None and self.rule.ordered and self.feed.shuffles:
+            rows = self.selection.rows
         keep, weights = self._kept(rows)
         if budget is not None:
             start, end = self.position, min(end, self.full_steps)

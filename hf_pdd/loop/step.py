@@ -55,10 +55,13 @@ class Step:
     own: Tensor
     """As the rows had them, before the collator could mix them."""
     weights: Tensor | None
+    fading: bool
     logits: Tensor | None = None
     target: Tensor | None = None
     given: list[Tensor] = field(default_factory=list)
     """The tensors that the scored pass was given."""
+    reading: dict[str, Tensor] | None = None
+    """The task's reading of the scored pass, where the weights have needed it already."""
     weighted: bool = False
     _sure: bool = False
     _tensors: list[Tensor] = field(init=False)
@@ -77,6 +80,16 @@ class Step:
                     return True
         return False
 
+    def scored(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What a task reads: the scored pass's logits, its target, and the rows' own labels."""
+        assert self.logits is not None
+        target = self.target if self.target is not None else find_labels(self.batch, self.findings.keys)
+        fits = isinstance(target, Tensor) and target.shape[:1] == self.labels.shape[:1]
+        target = (target if fits else self.labels).to(self.logits.device, non_blocking=True)
+        # Hard labels that the step swapped in are what the rows were trained on.
+        own = target if target.shape == self.own.shape else self.own.to(target.device, non_blocking=True)
+        return self.logits, target, own
+
     def on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         findings = self.findings
         loss_key, loss, logits_key, logits = locate(output, len(self.labels))
@@ -93,28 +106,35 @@ class Step:
         sure = any(value is tensor for value in given for tensor in self._tensors)
         if self.logits is None or (sure and not self._sure):
             self.logits, self.target, self.given, self._sure = logits.detach(), target, given, sure
+            self.reading = None
 
         if self.weights is None:
             return None
-        weights = self.weights.to(logits.device, non_blocking=True)
+        self.weights = self.weights.to(logits.device, non_blocking=True)
         edge = origin(logits)
         if loss is not None and loss.requires_grad:
             if findings.fused is None:
                 findings.fused = not flows_through(loss, edge)
             if findings.fused:
-                loss = self._reweighted(loss, logits, self.labels if target is None else target, weights, kwargs)
-                return replaced(output, {loss_key: loss, logits_key: scaled_view(logits, weights, self._note_use)})
-        scale_rows(edge, weights, self._note_use)
+                loss = self._reweighted(loss, logits, self.labels if target is None else target, kwargs)
+                return replaced(output, {loss_key: loss, logits_key: scaled_view(logits, self._weigh)})
+        scale_rows(edge, self._weigh)
         return None
 
-    def _note_use(self) -> None:
+    def _weigh(self) -> Tensor:
+        task, weights = self.findings.task, self.weights
+        assert task is not None and weights is not None
         self.weighted = True
+        if not self.fading:
+            return weights
+        self.reading = self.reading or task.read(*self.scored())
+        return weights / ((weights - 1) * task.misses(self.reading) + 1)
 
-    def _reweighted(self, loss: Tensor, logits: Tensor, target: Tensor, weights: Tensor, kwargs: Any) -> Tensor:
+    def _reweighted(self, loss: Tensor, logits: Tensor, target: Tensor, kwargs: Any) -> Tensor:
         """Add the gradient that the weights would have added, from the usual loss, which `loss` must equal."""
         assert self.findings.task is not None
         target = target.to(logits.device)
-        usual = self.findings.task.usual_loss(scaled_view(logits, weights - 1, self._note_use).float(), target)
+        usual = self.findings.task.usual_loss(scaled_view(logits, lambda: self._weigh() - 1).float(), target)
         with torch.no_grad():
             value, factor = loss.float().mean(), torch.ones_like(usual)
             if (items := kwargs.get("num_items_in_batch")) is not None:

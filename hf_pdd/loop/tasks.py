@@ -34,6 +34,10 @@ class Task(ABC):
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         """The mean loss that transformers' heads use for this task."""
 
+    def misses(self, values: dict[str, Tensor]) -> Tensor:
+        """How far each row of a reading is from right, from 0 to 1."""
+        return values["doubt"]
+
     def finish(
         self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray
     ) -> dict[str, np.ndarray]:
@@ -78,6 +82,9 @@ class SingleLabel(Task):
             share = log_p.new_ones(len(log_p))
         top, prediction = log_p.max(1)
         return {"label": label, "prediction": prediction, "top": top, "own": log_p.gather(1, index), "share": share}
+
+    def misses(self, values: dict[str, Tensor]) -> Tensor:
+        return 1 - values["own"][:, 0].exp()
 
     def finish(
         self, values: dict[str, np.ndarray], failed: np.ndarray, positions: np.ndarray

@@ -25,24 +25,25 @@ def origin(logits: Tensor) -> Edge:
     return node, output
 
 
-def scale_rows(edge: Edge, weights: Tensor, on_use: Callable[[], None] = lambda: None) -> None:
+def scale_rows(edge: Edge, weigh: Callable[[], Tensor]) -> None:
+    """`weigh` gives the weights, when the gradient arrives."""
     node, output = edge
 
     def scale(gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         gradient = gradients[output]
         if gradient is None:
             return gradients
-        on_use()
+        weights = weigh()
         scaled = (gradient.reshape(len(weights), -1) * weights[:, None]).to(gradient.dtype).view(gradient.shape)
         return (*gradients[:output], scaled, *gradients[output + 1 :])
 
     node.register_prehook(scale)
 
 
-def scaled_view(logits: Tensor, weights: Tensor, on_use: Callable[[], None] = lambda: None) -> Tensor:
+def scaled_view(logits: Tensor, weigh: Callable[[], Tensor]) -> Tensor:
     """The same logits; only the gradient that comes through the result is scaled."""
     view = logits.clone()
-    scale_rows((view.grad_fn, 0), weights, on_use)  # type: ignore[arg-type]
+    scale_rows((view.grad_fn, 0), weigh)  # type: ignore[arg-type]
     return view
 
 

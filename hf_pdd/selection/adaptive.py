@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .groups import ranks_within
 from .rule import Observations, Rule, Selection
 
 # However well a class does, it gets this many more passes over the run, and this many rows in each round.
 _LEAST_PASSES = 1.8
 _LEAST_ROWS = 16
 _BOUNDARY_DOUBT = 0.5
-_WEIGHT_POWERS = 0.25, 0.75
+_DOUBT_BANDS = 0.15, 0.45
 _STEEPEST = 3.0
 _HALVINGS = 10
 _LEAST_WEIGHTED_SHARE = 0.01  # bounds the weights when residue is 0
@@ -24,7 +25,7 @@ class AdaptiveRule(Rule):
     residue: float = 0.03
     warmup_rounds: int = 0
 
-    weighted = True
+    weighted = fading = ordered = True
 
     @property
     def full_rounds(self) -> int:
@@ -33,7 +34,7 @@ class AdaptiveRule(Rule):
     def select(self, seen: Observations) -> Selection:
         class_shares = self._class_shares(seen)
         if seen.round < self.full_rounds:
-            return Selection(np.arange(seen.num_rows))
+            return Selection(_spread(seen, np.arange(seen.num_rows)))
         if seen.allowance is not None and (wanted := class_shares @ seen.class_sizes) > 0:
             # Better to give up easy rows here than to have the budget cut at random.
             class_shares = class_shares * min(1, seen.allowance * seen.class_sizes.sum() / wanted)
@@ -46,11 +47,10 @@ class AdaptiveRule(Rule):
         due[credit.argmax()] = True  # an empty round would end the run
         seen.memory["credit"] = np.maximum(credit - due, 0).astype(np.float16)
 
-        # A light correction lets hard rows lead early on; a heavier one near the end restores calibration.
-        power = np.interp(seen.round, (0, max(seen.rounds - 1, 1)), _WEIGHT_POWERS)
-        # Not scaled to a mean of 1, so a hard row pulls as much in a round as it does in a full epoch.
-        weights = np.maximum(shares[due], _LEAST_WEIGHTED_SHARE) ** -float(power)
-        return Selection(np.flatnonzero(due), weights, np.flatnonzero(seen.scores > self.threshold))
+        rows = _spread(seen, np.flatnonzero(due))
+        # A row stands for those left out, for as long as it is as easy as they are.
+        weights = 1 / np.maximum(shares[rows], _LEAST_WEIGHTED_SHARE)
+        return Selection(rows, weights, np.flatnonzero(seen.scores > self.threshold))
 
     def _class_shares(self, seen: Observations) -> np.ndarray:
         """The share of each class to keep: all of it up to the threshold, then in step with its odds of an error."""
@@ -87,3 +87,13 @@ class AdaptiveRule(Rule):
         by_row[rows] = _STEEPEST
         np.minimum.at(by_row, rows, powers[classes])
         return shares(log_doubts, by_row)
+
+
+def _spread(seen: Observations, rows: np.ndarray) -> np.ndarray:
+    """Shuffle `rows` so that each class's easy, middling and hard ones are spread evenly from start to end."""
+    classes = np.zeros(seen.num_rows, np.int32)
+    np.maximum.at(classes, *seen.members)
+    rows = seen.rng.permutation(rows)
+    groups = classes[rows] * (len(_DOUBT_BANDS) + 1) + np.digitize(seen.doubts[rows], _DOUBT_BANDS)
+    places = (ranks_within(groups) + seen.rng.random(len(rows))) / np.bincount(groups)[groups]
+    return rows[np.argsort(places)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .groups import ranks_within
 from .rule import Observations, Rule, Selection
 
 
@@ -55,10 +56,7 @@ class PaperRule(Rule):
 
         rows, classes = seen.members
         pairs = seen.rng.permutation(np.flatnonzero(due[classes]))
-        pairs = pairs[np.argsort(classes[pairs], kind="stable")]
-        counts = np.where(due, seen.class_sizes, 0)
-        rank = np.arange(len(pairs)) - np.repeat(np.cumsum(counts) - counts, counts)
-        pairs = pairs[rank < residue_size(seen.class_sizes, self.residue)[classes[pairs]]]
+        pairs = pairs[ranks_within(classes[pairs]) < residue_size(seen.class_sizes, self.residue)[classes[pairs]]]
 
         held = seen.memory.get("residue", np.empty((2, 0), np.int32))
         drawn = np.stack([rows[pairs], classes[pairs]]).astype(np.int32)

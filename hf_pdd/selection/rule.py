@@ -49,7 +49,7 @@ class Selection:
     """A rule's decision about the next round."""
 
     rows: np.ndarray
-    """The rows to train on, each once, in any order. No rows ends the run."""
+    """The rows to train on, each once. No rows ends the run."""
     weights: np.ndarray | None = None
     """A factor on each of those rows' gradients; `None` for 1."""
     learned_classes: Sequence[int] | np.ndarray = ()
@@ -65,6 +65,10 @@ class Rule(ABC):
 
     weighted: ClassVar[bool] = False
     """Whether `select` returns weights. If so, the first step checks that they can reach the gradient."""
+    fading: ClassVar[bool] = False
+    """Whether weights fade to 1 as the model misses a row, in the step itself: `w / (1 + (w - 1) * miss)`."""
+    ordered: ClassVar[bool] = False
+    """Whether to train on the rows in the order selected, where the loader would only shuffle them."""
     scores_from_round: ClassVar[bool] = False
     """Score classes on the round's own rows, instead of on every row's latest prediction."""
 

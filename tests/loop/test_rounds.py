@@ -333,3 +333,16 @@ def test_wrong_labels_stay_in_doubt(tmp_path):
     for row in (7, 50, 99):
         data[row]["labels"] = (data[row]["labels"] + 1) % 3
     assert sorted(trained(tmp_path, data=data).pdd_doubtful_rows(3)) == [7, 50, 99]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ordered", "followed"),
+    [("random", True, True), ("random", False, False), ("sequential", True, False)],
+)
+def test_a_rules_order_replaces_a_plain_shuffle_only(tmp_path, strategy, ordered, followed):
+    order = list(range(100, 20, -2))
+    trainer = build(tmp_path, scripted(order, ordered=ordered), num_train_epochs=2, train_sampling_strategy=strategy)
+    spy = Spy(trainer)
+    trainer.train()
+    assert sorted(spy.rows(1)) == sorted(order)
+    assert (spy.rows(1) == order) == followed

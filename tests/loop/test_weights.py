@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from toys import Net, blobs, build, scripted, trained
+from toys import Net, TaskNet, blobs, build, scripted, task_rows, trained
 from transformers import Trainer, TrainerCallback
 
 from hf_pdd import PDDConfig, PDDTrainer, Selection
@@ -79,7 +79,7 @@ CASES = {
 }
 
 
-def assert_weighted(tmp_path, row_losses, bf16=False, tolerance=None, **settings):
+def assert_weighted(tmp_path, row_losses, bf16=False, tolerance=None, fading=False, **settings):
     """Train one step unweighted and one weighted, and compare the second gradient with one made by hand."""
     data, found = blobs(12), {}
 
@@ -88,7 +88,8 @@ def assert_weighted(tmp_path, row_losses, bf16=False, tolerance=None, **settings
             found["gradient"] = torch.cat([p.grad.flatten().cpu() for p in trainer.model.parameters()])
             found["state"] = copy.deepcopy(trainer.model.state_dict())
 
-    config = scripted(Selection(np.arange(12), WEIGHTS.numpy()))
+    weights = 1 + 9 * WEIGHTS if fading else WEIGHTS
+    config = scripted(Selection(np.arange(12), weights.numpy()), fading=fading)
     trainer = build(tmp_path, config, data=data, num_train_epochs=2, max_grad_norm=0, bf16=bf16, **settings)
     trainer.add_callback(Catch())
     trainer.train()
@@ -97,16 +98,32 @@ def assert_weighted(tmp_path, row_losses, bf16=False, tolerance=None, **settings
     model = Net()
     model.load_state_dict(found["state"])
     logits = model(torch.tensor([row["x"] for row in data]))["logits"]
-    (WEIGHTS * row_losses(logits, torch.arange(12) % 3)).sum().backward()
+    if fading:
+        right = logits.detach().softmax(1)[torch.arange(12), torch.arange(12) % 3]
+        weights = 1 / (right / weights + 1 - right)
+    (weights * row_losses(logits, torch.arange(12) % 3)).sum().backward()
     expected = torch.cat([p.grad.flatten() for p in model.parameters()])
     assert (found["gradient"] - expected).norm() / expected.norm() < (tolerance or (3e-2 if bf16 else 1e-5))
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("fading", [False, True])
 @pytest.mark.parametrize("case", CASES)
-def test_weights_reach_the_gradient(tmp_path, case, bf16):
+def test_weights_reach_the_gradient(tmp_path, case, fading, bf16):
     row_losses, settings = CASES[case]
-    assert_weighted(tmp_path, row_losses, bf16, **settings())
+    assert_weighted(tmp_path, row_losses, bf16, fading=fading, **settings())
+
+
+@pytest.mark.parametrize("task", ["multi_label", "token", "segmentation"])
+def test_fading_weights_follow_a_rows_doubt_in_the_step_itself(tmp_path, task):
+    def second_gradient(weights, fading):
+        config = scripted(Selection(np.arange(8), weights), fading=fading)
+        settings = {"num_train_epochs": 2, "logging_steps": 1}
+        trainer = trained(tmp_path, config, model=TaskNet(task), data=task_rows(task, 8), **settings)
+        return trainer.state.log_history[1]["grad_norm"], config.rule.seen[1]["doubts"]
+
+    faded, doubts = second_gradient(np.full(8, 20), True)
+    assert faded == pytest.approx(second_gradient(20 / (1 + 19 * doubts), False)[0], rel=2e-3)
 
 
 def test_weights_under_accumulation(tmp_path):
@@ -126,9 +143,10 @@ def compiled(monkeypatch):
 
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize("case", ["own loss", "tuple", "OwnLoss Swapped"])
-def test_weights_under_compile(tmp_path, compiled, case, bf16):
+@pytest.mark.parametrize("fading", [False, True])
+def test_weights_under_compile(tmp_path, compiled, case, fading, bf16):
     row_losses, settings = CASES[case]
-    assert_weighted(tmp_path, row_losses, bf16, **settings(), **compiled)
+    assert_weighted(tmp_path, row_losses, bf16, fading=fading, **settings(), **compiled)
 
 
 def test_an_unusual_compiled_loss_is_refused_before_any_step(tmp_path, compiled):
@@ -157,4 +175,4 @@ def test_logits_that_the_loss_ignores_are_refused_only_where_weights_are_needed(
 @pytest.mark.parametrize("bf16", [False, True])
 def test_weights_on_cuda(tmp_path, case, bf16):
     row_losses, settings = CASES[case]
-    assert_weighted(tmp_path, row_losses, bf16, tolerance=3e-2, use_cpu=False, **settings())
+    assert_weighted(tmp_path, row_losses, bf16, tolerance=3e-2, fading=True, use_cpu=False, **settings())

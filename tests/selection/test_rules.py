@@ -13,6 +13,7 @@ from sklearn.metrics import precision_recall_fscore_support
 from hf_pdd import History, PDDConfig, RoundRecord, Rule, Selection
 from hf_pdd.selection.adaptive import AdaptiveRule
 from hf_pdd.selection.budget import allowance
+from hf_pdd.selection.groups import ranks_within
 from hf_pdd.selection.paper import PaperRule, residue_size
 from hf_pdd.selection.scores import class_scores
 from hf_pdd.selection.selector import Selector
@@ -96,7 +97,7 @@ def test_adaptive_rounds_hold_every_class_with_sound_weights(seed, class_sizes):
     doubt = np.random.default_rng(seed).beta(0.1, 2, len(labels))
     for _, selection in play(AdaptiveRule(), labels, lambda *_: True, 8, doubt):
         assert set(labels[selection.rows]) == set(labels)
-        assert 0.999 < selection.weights.min() <= selection.weights.max() < 0.03**-0.75 + 1e-3
+        assert 0.999 < selection.weights.min() <= selection.weights.max() < 1 / 0.03 + 1e-3
         small = np.flatnonzero(np.array(class_sizes)[labels] <= 16)
         assert set(small) <= set(selection.rows)
 
@@ -107,6 +108,22 @@ def test_adaptive_visits_rows_as_often_as_they_are_doubted_and_forgets_none():
     easy, middling, hard = np.bincount(np.concatenate([s.rows for _, s in played]), minlength=3000).reshape(3, -1)
     assert 1 <= easy.min() <= easy.max() < middling.min() <= middling.max() < hard.min()
     assert hard.min() == 40
+
+
+@quick
+@given(st.integers(0, 99), st.lists(st.integers(20, 900), min_size=2, max_size=6))
+def test_adaptive_spreads_each_class_evenly_over_a_round(seed, class_sizes):
+    labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(class_sizes)), class_sizes))
+    for _, selection in play(AdaptiveRule(), labels, lambda *_: True, 4, np.full(len(labels), 0.3)):
+        so_far = np.eye(len(class_sizes))[labels[selection.rows]].cumsum(0)
+        even = np.arange(1, len(so_far) + 1)[:, None] / len(so_far) * so_far[-1]
+        assert np.abs(so_far - even).max() < len(class_sizes)
+
+
+@quick
+@given(st.lists(st.sampled_from([0, 1, 255, 256, 70_000])))
+def test_ranks_within_groups(groups):
+    assert ranks_within(np.array(groups, int)).tolist() == [groups[:i].count(group) for i, group in enumerate(groups)]
 
 
 def test_a_rare_class_is_not_thinned():
