@@ -1,14 +1,12 @@
 """Writing a benchmark's tables, with the command and the hardware that gave them."""
 
 import argparse
-import os
-import platform
 import re
 import shlex
 import sys
 from pathlib import Path
 
-import torch
+from . import hardware
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -25,18 +23,8 @@ def write_page(path: Path, title: str, *sections: str) -> None:
     module = sys.modules["__main__"].__spec__.name
     # Only the last part of a path, since the page is committed.
     flags = (re.sub(r"(^|=)/.*/", r"\1data/", arg) for arg in sys.argv[1:])
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    setting = (
-        f"`python -m {shlex.join([module, *flags])}`\n\n{_processor()}, {os.cpu_count()} cores, {device}; "
-        f"PyTorch {torch.__version__}, {torch.get_num_threads()} thread(s)."
-    )
+    setting = f"`python -m {shlex.join([module, *flags])}`\n\n{hardware.description()}"
     page = "\n\n".join(part.strip() for part in (f"# {title}", setting, *sections)) + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(page, encoding="utf-8")
     print(f"\n{page}")
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())

@@ -21,7 +21,7 @@ from .markdown import parser_for, write_page
 from .trial import Trial
 from .workloads import WORKLOADS
 
-STEPS = {"fashion": 100, "banking": 15, "segmentation": 25}
+STEPS = {"fashion": 60, "banking": 8, "segmentation": 40, "crowded": 30}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
 
@@ -36,13 +36,13 @@ class Stopwatch(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def train(workload: str, method: str, root: Path, **overrides: Any) -> tuple[float, dict[str, float]]:
-    """Seconds a step, and the run's metrics."""
+def train(workload: str, method: str, root: Path, **overrides: Any) -> float:
+    """Seconds a step."""
     with tempfile.TemporaryDirectory() as folder:
         trainer, watch = trial.build(Trial(workload, method, 0), root, folder, **overrides), Stopwatch()
         trainer.add_callback(watch)
-        metrics = trainer.train().metrics
-    return (watch.times[-1] - watch.times[0]) / (len(watch.times) - 1), metrics
+        trainer.train()
+    return (watch.times[-1] - watch.times[0]) / (len(watch.times) - 1)
 
 
 def waits_per_step(workload: str, method: str, root: Path) -> float:
@@ -70,9 +70,7 @@ def waits_per_step(workload: str, method: str, root: Path) -> float:
 
 def observing(workload: str, root: Path, repeats: int) -> list[str]:
     # Short runs in turn, so that a drift in the machine's speed falls on both alike.
-    pairs = [
-        [train(workload, m, root, max_steps=STEPS[workload])[0] for m in ("full", "none")] for _ in range(repeats)
-    ]
+    pairs = [[train(workload, m, root, max_steps=STEPS[workload]) for m in ("full", "none")] for _ in range(repeats)]
     plain, observed = (1000 * median(times) for times in zip(*pairs, strict=True))
     low, added, high = quantiles(second / first - 1 for first, second in pairs)
     waits = waits_per_step(workload, "none", root) - waits_per_step(workload, "full", root)
@@ -86,10 +84,9 @@ def observing(workload: str, root: Path, repeats: int) -> list[str]:
 
 
 def saving(workload: str, root: Path) -> list[str]:
-    full, ours = (train(workload, method, root)[1] for method in ("full", "default"))
-    fewer = WORKLOADS[workload].epochs * len(trial.load(workload, root).train) / ours["pdd_datapoints"]
-    faster = full["train_runtime"] / ours["train_runtime"]
-    seconds = (f"{run['train_runtime']:.1f}" for run in (full, ours))
+    full, ours = (trial.run(Trial(workload, method, 0), root) for method in ("full", "default"))
+    fewer, faster = (full[name] / ours[name] for name in ("datapoints", "wall_seconds"))
+    seconds = (f"{run['wall_seconds']:.1f}" for run in (full, ours))
     return [WORKLOADS[workload].title, *seconds, f"{fewer:.2f}×", f"{faster:.2f}×", f"{faster / fewer:.0%}"]
 
 

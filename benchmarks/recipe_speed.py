@@ -21,6 +21,7 @@ from hf_pdd.runner.workload import Workload
 from hf_pdd.vision.batches import Batch, BatchedImages
 
 from . import usual
+from .hardware import FAST_BF16
 from .markdown import parser_for, write_page
 from .photos import write_photos
 
@@ -36,7 +37,7 @@ def fresh_run(settings: Settings, workload: Workload, plain: bool = True) -> Run
 def cifar_table(recipe: Settings) -> str:
     """Each row adds one thing to the row above. All have the same model, optimiser, augmentation and schedule."""
     fp32 = without_pdd(recipe).but(bf16=False, channels_last=False)
-    mixed = without_pdd(recipe) if GPU else fp32.but(bf16=True)
+    mixed = without_pdd(recipe) if GPU else fp32.but(bf16=FAST_BF16)
     start = time.perf_counter()
     ours = prepare(recipe)
     decoding = time.perf_counter() - start
@@ -52,9 +53,10 @@ def cifar_table(recipe: Settings) -> str:
     fresh_run(mixed.but(max_steps=3), ours).train()  # so that the first row does not pay for a cold start
     results = {
         "Ordinary Trainer script": fresh_run(fp32.but(logging_nan_inf_filter=True), ordinary).train(),
-        "+ batch input path": fresh_run(fp32, ours_fp32).train(),
-        "+ mixed precision" + ", channels-last" * GPU: (full := fresh_run(mixed, ours).train()),
+        "+ batch input path": (full := fresh_run(fp32, ours_fp32).train()),
     }
+    if FAST_BF16:
+        results["+ mixed precision" + ", channels-last" * GPU] = full = fresh_run(mixed, ours).train()
     if GPU:
         mixed = mixed.but(torch_compile=True)
         results["+ `--torch_compile`"] = full = fresh_run(mixed, ours).train()

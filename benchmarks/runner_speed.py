@@ -16,6 +16,7 @@ from hf_pdd.runner.images import prepare_images
 from hf_pdd.runner.workload import Workload
 from hf_pdd.vision.models import ImageModel
 
+from .hardware import FAST_BF16
 from .markdown import parser_for, write_page
 from .networks import SmallCNN
 
@@ -25,7 +26,7 @@ SETTINGS = {
     "learning_rate": 0.1,
     "decay_norms": True,
     "channels_last": True,
-    "bf16": True,
+    "bf16": FAST_BF16,
     "eval_strategy": "no",
     "save_strategy": "no",
     "disable_tqdm": True,

@@ -35,7 +35,8 @@ def entities(names: list[str], logits: np.ndarray, labels: np.ndarray) -> dict[s
         return set(map(tuple, found))
 
     truth, guesses = spans(labels), spans(logits.argmax(2))
-    return {"score": 200 * len(truth & guesses) / (len(truth) + len(guesses))}
+    right = 100 * len(truth & guesses)
+    return {"score": 2 * right / (len(truth) + len(guesses)), "recall": right / len(truth)}
 
 
 def segmentation(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:

@@ -13,6 +13,7 @@ from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from hf_pdd import PDDConfig, PDDTrainer
 
+from .hardware import FAST_BF16
 from .peers import InfoBatch, OrderDP
 from .workloads import SGD, WORKLOADS, Data
 
@@ -56,7 +57,7 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
         "per_device_eval_batch_size": 256,
         "warmup_steps": 0.1,
         "max_grad_norm": 0 if workload.sgd else 1,
-        "bf16": True,
+        "bf16": FAST_BF16,
         "seed": trial.seed,
         "use_cpu": not torch.cuda.is_available(),
         "dataloader_pin_memory": False,
@@ -95,6 +96,7 @@ def run(trial: Trial, root: Path) -> dict[str, Any]:
         scores = {split: data.score(*trainer.predict(getattr(data, split))[:2]) for split in ("validation", "test")}
     return {
         **vars(trial),
+        "precision": "bf16" if trainer.args.bf16 else "fp32",
         "datapoints": datapoints,
         "cpu_seconds": round(cpu, 2),
         "wall_seconds": round(wall, 2),

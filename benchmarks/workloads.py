@@ -116,7 +116,16 @@ def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config
         for table in tables
     )
     collator = transformers.DataCollatorWithPadding(tokenizer)
-    return _text([*_held_out(train), test], transformers.AutoModelForSequenceClassification, collator, **config)
+    data = _text([*_held_out(train), test], transformers.AutoModelForSequenceClassification, collator, **config)
+
+    def model() -> torch.nn.Module:
+        network = data.model()
+        # The head reads only the first token, so the last feed-forward block can skip the others: a third less work.
+        last = network.base_model.encoder.layer[-1]
+        last.attention.register_forward_hook(lambda module, args, output: (output[0][:, :1], *output[1:]))
+        return network
+
+    return replace(data, model=model)
 
 
 def _banking77(root: Path) -> Data:

@@ -5,7 +5,6 @@ python examples/banking77.py FOLDER    # with Banking77's train.csv and test.csv
 
 import sys
 
-import torch
 from datasets import load_dataset
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
 
@@ -26,8 +25,6 @@ trainer = PDDTrainer(
         learning_rate=3e-4,
         per_device_train_batch_size=32,
         train_sampling_strategy="group_by_length",
-        bf16=True,
-        use_cpu=not torch.cuda.is_available(),
     ),
     train_dataset=data["train"],
     eval_dataset=data["test"],

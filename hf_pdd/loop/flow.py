@@ -80,12 +80,9 @@ class RoundsCallback(TrainerCallback):
         return totals
 
     def finish(self, state: TrainerState) -> None:
-        """Record a round that the end of training cut short. Checkpoints keep it open, so a longer run can go on."""
-        if self.run.round is not None:
-            self.run.close_round()
+        self.run.finish()
         if self.run.over:
             self._set_total(state)
-        self.run.history.finished = True
         self._report()
         self._say(messages.closing_line(self.run.history))
 

@@ -105,6 +105,15 @@ class Run:
         self.round, self.observer.readings, self.number = None, [], self.number + 1
         self.stopped = not len(self.selection.rows)
 
+    def finish(self) -> None:
+        """Record a round that the end of training cut short. Checkpoints keep it open, so a longer run can go on."""
+        if not self.over:
+            # A callback ended the run, as it would have ended a full one: the rest is not PDD's saving.
+            self.history.full_datapoints = self._plain_cost(self.position)
+        if self.round is not None:
+            self.close_round()
+        self.history.finished = True
+
     def gather_readings(self) -> Readings:
         readings = {} if self.round is None else self.observer.flush(self.round)
         return merge(gather_object([readings])) if self.feed.geometry.processes > 1 else readings
@@ -178,15 +187,16 @@ class Run:
     def _size_full_run(self, draws: int) -> None:
         geometry = self.feed.geometry
         step = geometry.batch_size * geometry.processes
-        self.history.round_datapoints = size = max(step, draws - draws % step) if geometry.drop_last else draws
-
-        def cost(steps: int) -> int:
-            rounds, rest = divmod(steps, self.round_steps)
-            return rounds * size + min(size, rest * step * geometry.accumulation)
-
-        self.history.full_datapoints = cost(self.full_steps)
+        self.history.round_datapoints = max(step, draws - draws % step) if geometry.drop_last else draws
+        self.history.full_datapoints = self._plain_cost(self.full_steps)
         if self.selector is None:
-            self.history.earlier_datapoints = cost(self.position)
+            self.history.earlier_datapoints = self._plain_cost(self.position)
+
+    def _plain_cost(self, steps: int) -> int:
+        """The datapoints in a full run's first `steps`."""
+        geometry, size = self.feed.geometry, self.history.round_datapoints
+        rounds, rest = divmod(steps, self.round_steps)
+        return rounds * size + min(size, rest * geometry.batch_size * geometry.processes * geometry.accumulation)
 
     def _allowance(self, budget: float, spent: int) -> tuple[int, bool]:
         """The most datapoints for the next round, and whether it must be the last."""

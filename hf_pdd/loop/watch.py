@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Trainer
 
+from ..overrides import overridden
 from .run import Run
 
 
@@ -27,18 +28,9 @@ def watching(trainer: Trainer, run: Run) -> Iterator[None]:
         run.observer.follow(inputs)
         return theirs(model, inputs, *args, **kwargs)
 
-    with _wrapped(trainer, training_step), _wrapped(trainer, compute_loss):
+    with overridden(
+        trainer,
+        training_step=partial(training_step, trainer.training_step),
+        compute_loss=partial(compute_loss, trainer.compute_loss),
+    ):
         yield
-
-
-@contextmanager
-def _wrapped(trainer: Trainer, wrapper: Callable[..., Any]) -> Iterator[None]:
-    name, attributes = wrapper.__name__, vars(trainer)
-    patched = attributes.get(name)
-    attributes[name] = partial(wrapper, getattr(trainer, name))
-    try:
-        yield
-    finally:
-        del attributes[name]
-        if patched is not None:
-            attributes[name] = patched

@@ -12,6 +12,7 @@ from transformers import Trainer
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, HubStrategy
 from transformers.utils import PushInProgress, logging
 
+from ..overrides import overridden
 from ..selection.history import History
 from . import loadable, manifest
 from .card import CardOptions, write_card
@@ -25,16 +26,6 @@ from .upload import Repo, Stage, retry_hint, warn_on_failure
 logger = logging.get_logger("transformers.hf_pdd")
 
 
-@contextmanager
-def _overridden(target: Any, values: dict[str, Any]) -> Iterator[None]:
-    original = {name: getattr(target, name) for name in values}
-    vars(target).update(values)
-    try:
-        yield
-    finally:
-        vars(target).update(original)
-
-
 def _recorded(save_model: Callable[..., Any]) -> Callable[..., Any]:
     """Have a `save_model` save no token, note what it writes, and push only afterwards."""
 
@@ -43,7 +34,8 @@ def _recorded(save_model: Callable[..., Any]) -> Callable[..., Any]:
         given = dict(zip(("output_dir", "_internal_call"), args, strict=False)) | kwargs
         push = self.args.push_to_hub and not given.get("_internal_call")
         # The push waits until the save is over: it needs the token, and the list of what was written.
-        with self._saving(given.get("output_dir")), _overridden(self.args, {"push_to_hub": False} if push else {}):
+        held_back = {"push_to_hub": False} if push else {}
+        with self._saving(given.get("output_dir")), overridden(self.args, **held_back):
             result = save_model(self, *args, **kwargs)
         if push:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
@@ -84,8 +76,8 @@ class PublishingTrainer(Trainer):
             super()._save(output_dir, **kwargs, **({} if state_dict is None else {"state_dict": state_dict}))
 
     def _tokens_hidden(self) -> Any:
-        return _overridden(
-            self.args, {name: None for name, value in vars(self.args).items() if is_secret(name, value)}
+        return overridden(
+            self.args, **{name: None for name, value in vars(self.args).items() if is_secret(name, value)}
         )
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,7 +22,9 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Run a recipe with the flags in `argv`, by default the program's own."""
     with _command_line():
         run = Run(Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv))
-    results = run.train()
+    # PDD refuses what it cannot train before the first optimizer step. A later error is not the input's.
+    with _command_line(when=lambda: not run.trainer.state.global_step):
+        results = run.train()
     if run.trainer.is_world_process_zero():
         if share := results.get("resize_pixel_share"):
             print(f"Progressive resizing used {share:.1%} of those datapoints' pixels.")
@@ -52,7 +54,9 @@ def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
 
 
 @contextmanager
-def _command_line(mistakes: tuple[type[Exception], ...] = (ValueError, OSError)) -> Iterator[None]:
+def _command_line(
+    mistakes: tuple[type[Exception], ...] = (ValueError, OSError), when: Callable[[], bool] = lambda: True
+) -> Iterator[None]:
     """Show the runner's messages, and end with a message, not a traceback, where the input is at fault."""
     logger = logging.getLogger(__package__)
     if not logger.hasHandlers():
@@ -61,4 +65,6 @@ def _command_line(mistakes: tuple[type[Exception], ...] = (ValueError, OSError))
     try:
         yield
     except mistakes as error:
+        if not when():
+            raise
         raise SystemExit(f"error: {error}") from error

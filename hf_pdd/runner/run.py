@@ -155,9 +155,10 @@ class _OptimizerMixin(_Base):
 
 def _top_five(logits: Any, labels: torch.Tensor) -> torch.Tensor:
     logits = logits[0] if isinstance(logits, tuple) else logits
-    return logits.topk(min(5, logits.shape[-1])).indices
+    return logits.topk(5 if logits.shape[-1] > 5 else 1).indices  # among five classes, every guess is a top five
 
 
 def _accuracy(prediction: Any) -> dict[str, float]:
     hits = (prediction.predictions == prediction.label_ids[:, None])[prediction.label_ids != IGNORED]
-    return {"accuracy": float(hits[:, 0].mean()), "top5_accuracy": float(hits.any(axis=1).mean())}
+    top_five = {"top5_accuracy": float(hits.any(axis=1).mean())} if hits.shape[1] > 1 else {}
+    return {"accuracy": float(hits[:, 0].mean()), **top_five}

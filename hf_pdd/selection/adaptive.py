@@ -8,7 +8,7 @@ from .groups import ranks_within
 from .rule import Observations, Rule, Selection
 
 # However well a class does, it gets this many more passes over the run, and this many rows in each round.
-_LEAST_PASSES = 1.8
+_LEAST_PASSES = 1.4
 _LEAST_ROWS = 16
 _BOUNDARY_DOUBT = 0.5
 _DOUBT_BANDS = 0.15, 0.45
@@ -21,7 +21,7 @@ _LEAST_WEIGHTED_SHARE = 0.01  # bounds the weights when residue is 0
 class AdaptiveRule(Rule):
     """Thin each class as its errors fall, and train on each row about as often as the model doubts it."""
 
-    threshold: float = 0.65
+    threshold: float = 0.67
     residue: float = 0.03
     warmup_rounds: int = 0
 

@@ -42,7 +42,7 @@ class History(Sequence[RoundRecord]):
     round_datapoints: int = 0
     """Datapoints in one round of a full run."""
     full_datapoints: int = 0
-    """Datapoints in a full run with the same arguments."""
+    """Datapoints in a full run with the same arguments, ended at the same point if a callback ended this one."""
     earlier_datapoints: int = 0
     """Datapoints that a plain Trainer had spent on the checkpoint which this run continued."""
     class_names: list[str] = field(default_factory=list)
@@ -103,5 +103,7 @@ class History(Sequence[RoundRecord]):
         """Read the history that a run wrote to its `output_dir`."""
         path = Path(run_dir, HISTORY_NAME)
         if not path.is_file():
-            raise FileNotFoundError(f"{run_dir} has no {HISTORY_NAME}. Give the output_dir of a PDDTrainer run.")
+            inside = min(Path(run_dir).glob(f"*/{HISTORY_NAME}"), default=None)
+            hint = f", such as {inside.parent}" if inside else ""
+            raise FileNotFoundError(f"{run_dir} has no {HISTORY_NAME}. Give the output_dir of a PDDTrainer run{hint}.")
         return cls.from_json(path.read_text(encoding="utf-8"))

@@ -270,6 +270,7 @@ def test_early_stopping_and_the_best_model(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "save_total_limit": 1}
     trainer = trained(tmp_path, NONE, extra=extra, **settings, **best)
     assert sizes(trainer) == [120, 64]
+    assert History.load(tmp_path).full_datapoints == 120 + 64  # what early stopping saved is not PDD's
     assert trainer.state.best_model_checkpoint == str(tmp_path / "checkpoint-8")
 
 

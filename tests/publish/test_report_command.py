@@ -80,6 +80,12 @@ def test_a_bad_folder_is_named(tmp_path, content, message):
     assert str(tmp_path) in str(error.value)
 
 
+def test_a_folder_of_runs_points_to_one_of_them(tmp_path):
+    history_of(SCORES, SIZES).save(tmp_path / "pdd-0")
+    with pytest.raises(SystemExit, match=f"such as {tmp_path / 'pdd-0'}"):
+        main(["report", str(tmp_path)])
+
+
 def test_the_map_puts_the_hardest_class_first_and_marks_its_thinning():
     history = history_of([*SCORES[:3], [0.95, 0.9, 0]], SIZES, KEPT)
     axes = figures.scores_figure(history).axes[0]

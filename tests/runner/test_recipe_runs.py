@@ -70,7 +70,8 @@ def test_recipe_runs_on_its_data_sets_layout(tmp_path, name, protocol):
 
     results = read_json(tmp_path / "runs" / name / "all_results.json")
     assert results["pdd_datapoints"] == (20 if protocol == "default" else 19 if name == "imagenet" else 18)
-    assert 0 <= results["eval_accuracy"] <= results["eval_top5_accuracy"] <= 1
+    assert 0 <= results["eval_accuracy"] <= results.get("eval_top5_accuracy", 1) <= 1
+    assert ("eval_top5_accuracy" in results) == (max(HUB[name][3].values()) > 5)
     assert read_json(tmp_path / "runs" / name / "config.json")["num_classes"] == max(HUB[name][3].values())
     assert f"hf-pdd train {name}" in (tmp_path / "runs" / name / "README.md").read_text(encoding="utf-8")
 
