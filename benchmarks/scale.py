@@ -16,32 +16,44 @@ from hf_pdd import PDDConfig
 from hf_pdd.loop.feed import Feed
 from hf_pdd.loop.run import Run
 from hf_pdd.loop.step import Findings
-from hf_pdd.loop.tasks import SingleLabel
+from hf_pdd.loop.tasks import SingleLabel, Task, Token
 from hf_pdd.runner.compare import markdown_table
 
 from .markdown import parser_for, write_page
 
 SIZES = [(128_000, 1000), (1_280_000, 1000), (12_800_000, 1000), (1_280_000, 100_000)]
-CONFIGS = [PDDConfig(), PDDConfig.paper(warmup_rounds=0)]
+ADAPTIVE, PAPER = PDDConfig(), PDDConfig.paper(warmup_rounds=0)
+CASES = [(config, SingleLabel(classes), rows) for config in (ADAPTIVE, PAPER) for rows, classes in SIZES]
+CASES += [(config, Token(150), rows) for config in (ADAPTIVE, PAPER) for rows in (128_000, 1_280_000)]
+CLASSES_A_ROW = 5
 
 
-def observed_run(config: PDDConfig, rows: int, classes: int) -> Run:
+def outcomes(task: Task, order: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    rows, classes = len(order), task.num_classes
+    if not task.many_classes:
+        labels, guesses = order % classes, rng.integers(classes, size=rows, dtype=np.int32)
+        return {"label": labels, "prediction": np.where(rng.random(rows) < 0.85, labels, guesses)}
+    held = (order[:, None] + np.arange(CLASSES_A_ROW)).ravel() % classes
+    counts = rng.integers(1, (66, 11, 11), (len(held), 3))
+    return {"cells": np.column_stack([np.arange(rows).repeat(CLASSES_A_ROW), held, counts]).astype(np.int32)}
+
+
+def observed_run(config: PDDConfig, task: Task, rows: int) -> Run:
     """A run at the end of a full round, with made-up readings in which about half of the classes pass."""
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(folder, use_cpu=True)
     feed = Feed(DataLoader(range(rows), 256, shuffle=True), Accelerator(cpu=True), args, [])
     steps = -(-rows // 256)
-    run = Run(config, feed, Findings(torch.nn.Identity(), [], None, SingleLabel(classes)), steps, 90 * steps, seed=0)
+    run = Run(config, feed, Findings(torch.nn.Identity(), [], None, task), steps, 90 * steps, seed=0)
     order, rng = run.open_round().rows, np.random.default_rng(0)
-    labels, doubts = order % classes, rng.beta(0.3, 2, rows).astype(np.float32)
+    doubts = rng.beta(0.3, 2, rows).astype(np.float32)
     run.observer.readings = [
         {
             "row": order,
             "position": np.arange(rows, dtype=np.int32),
             "padding": np.zeros(rows, bool),
             "judged": np.ones(rows, bool),
-            "label": labels,
-            "prediction": np.where(rng.random(rows) < 0.85, labels, rng.integers(classes, size=rows, dtype=np.int32)),
+            **outcomes(task, order, rng),
             "loss": doubts,
             "confidence": 1 - doubts,
             "doubt": doubts,
@@ -58,16 +70,16 @@ def arrays(run: Run) -> Iterator[Any]:
     )
 
 
-def measure(config: PDDConfig, rows: int, classes: int) -> list[str]:
+def measure(config: PDDConfig, task: Task, rows: int) -> list[str]:
     def turn(run: Run) -> float:
         start = time.perf_counter()
         run.close_round()
         run.open_round()
         return time.perf_counter() - start
 
-    seconds = turn(run := observed_run(config, rows, classes))
+    seconds = turn(run := observed_run(config, task, rows))
     lasting = sum(array.nbytes for array in arrays(run))
-    run = observed_run(config, rows, classes)
+    run = observed_run(config, task, rows)
     tracemalloc.start()
     run.close_round()
     peak = tracemalloc.get_traced_memory()[1]
@@ -75,7 +87,7 @@ def measure(config: PDDConfig, rows: int, classes: int) -> list[str]:
     return [
         config.rule_name,
         f"{rows:,}",
-        f"{classes:,}",
+        f"{task.num_classes:,}" + f", {CLASSES_A_ROW} in a row" * task.many_classes,
         f"{seconds:.2f}",
         f"{lasting / rows:.1f}",
         f"{peak / 2**20:,.0f}",
@@ -85,9 +97,9 @@ def measure(config: PDDConfig, rows: int, classes: int) -> list[str]:
 def main() -> None:
     options = parser_for(__doc__, "scale").parse_args()
     torch.set_num_threads(1)
-    measure(CONFIGS[0], 1000, 10)  # loads what is imported on first use
+    measure(ADAPTIVE, SingleLabel(10), 1000)  # loads what is imported on first use
     header = ["Rule", "Rows", "Classes", "Close and plan, s", "Lasting bytes a row", "Peak while closing, MiB"]
-    table = markdown_table(header, [measure(config, *size) for config in CONFIGS for size in SIZES])
+    table = markdown_table(header, [measure(*case) for case in CASES])
     write_page(options.out, "Between two rounds", table)
 
 

@@ -83,23 +83,23 @@ class Observer:
         return loss
 
     def _keep(self, step: Step) -> None:
-        if step.reading is not None:
+        assert step.logits is not None
+        if step.reading is not None or step.logits.ndim > 2:
             self._read_unread()
-            self._note(step.reading)
+            self._note(step.read())
             return
         logits, target, own = tensors = step.scored()
         if self._unread and [t.shape[1:] for t in tensors] != [t.shape[1:] for t in self._unread[0]]:
             self._read_unread()
         # A copy, since CUDA graphs write the next step's logits to the same memory.
         self._unread.append((logits.clone(), target, own))
-        if logits.ndim > 2 or len(self._unread) * logits.numel() > _MOST_UNREAD:
+        if len(self._unread) * logits.numel() > _MOST_UNREAD:
             self._read_unread()
 
     def _read_unread(self) -> None:
         assert self.findings.task is not None
         if self._unread:
-            joined = self._unread[0] if len(self._unread) == 1 else map(torch.cat, zip(*self._unread, strict=True))
-            self._note(self.findings.task.read(*joined))
+            self._note(self.findings.task.read(*map(torch.cat, zip(*self._unread, strict=True))))
             self._unread = []
 
     def _note(self, reading: dict[str, Tensor]) -> None:

@@ -61,7 +61,7 @@ class Step:
     given: list[Tensor] = field(default_factory=list)
     """The tensors that the scored pass was given."""
     reading: dict[str, Tensor] | None = None
-    """The task's reading of the scored pass, where the weights have needed it already."""
+    """The task's reading of the scored pass, once something has needed it."""
     weighted: bool = False
     _sure: bool = False
     _tensors: list[Tensor] = field(init=False)
@@ -89,6 +89,11 @@ class Step:
         # Hard labels that the step swapped in are what the rows were trained on.
         own = target if target.shape == self.own.shape else self.own.to(target.device, non_blocking=True)
         return self.logits, target, own
+
+    def read(self) -> dict[str, Tensor]:
+        assert self.findings.task is not None
+        self.reading = self.reading or self.findings.task.read(*self.scored())
+        return self.reading
 
     def on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
         findings = self.findings
@@ -127,8 +132,7 @@ class Step:
         self.weighted = True
         if not self.fading:
             return weights
-        self.reading = self.reading or task.read(*self.scored())
-        return weights / ((weights - 1) * task.misses(self.reading) + 1)
+        return weights / ((weights - 1) * task.misses(self.read()) + 1)
 
     def _reweighted(self, loss: Tensor, logits: Tensor, target: Tensor, kwargs: Any) -> Tensor:
         """Add the gradient that the weights would have added, from the usual loss, which `loss` must equal."""

@@ -59,6 +59,16 @@ def _two_or_more(logits: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(logits), logits], 1) if logits.shape[1] == 1 else logits
 
 
+def _top(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`logits.max(1)`, for a shape of (rows, classes, elements)."""
+    if not (logits.is_cpu and logits.is_contiguous()):
+        return logits.max(1)
+    # On a CPU, pooling is ten times faster: it alone is vectorised along the elements.
+    planes = logits[:, :, None].permute(0, 3, 1, 2)
+    top, index = functional.max_pool2d(planes, (logits.shape[1], 1), return_indices=True)
+    return top.flatten(1), index.flatten(1)
+
+
 def _void(values: dict[str, np.ndarray], unknown: np.ndarray) -> dict[str, np.ndarray]:
     for name, value in {"loss": np.nan, "confidence": 0, "doubt": 1}.items():
         values[name][unknown] = value
@@ -147,29 +157,35 @@ class Token(Task):
 
     def _read_elements(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Read logits of shape (rows, classes, elements)."""
-        labelled = self._labelled(labels)
-        labels = labels.long() * labelled
-        log_p = logits.log_softmax(1, dtype=torch.float32)
-        top, prediction = log_p.max(1)
-        own = log_p.gather(1, labels[:, None])[:, 0].where(labelled, 0)
-        confidence = top.exp().where(labelled, 0)
-        doubt = 1 - (own.exp() + confidence) / 2
+        classes, labelled = self.num_classes, self._labelled(labels)
+        labels, logits = labels.long() * labelled, logits.float()
+        top, prediction = _top(logits)
+        confidence = (logits - top[:, None]).exp_().sum(1).reciprocal_()
+        below_top = logits.gather(1, labels[:, None])[:, 0] - top
+        doubt = below_top.exp().add_(1).mul_(confidence).mul_(-0.5).add_(1)
+
+        # Each class has three bins: hits, false alarms and misses. A wrong element goes into two; a last bin is waste.
         wrong = labelled & (prediction != labels)
+        by_label = labels.add_(wrong, alpha=2 * classes).add_(~labelled, alpha=3 * classes)
+        by_guess = prediction.add_(classes).masked_fill_(~wrong, 3 * classes)
 
-        def by_class(classes: Tensor, values: Tensor) -> Tensor:
-            return log_p.new_zeros(len(labels), self.num_classes).scatter_add_(1, classes, values.float())
+        def binned(values: Tensor) -> Tensor:
+            bins = values.new_zeros(len(values), 3 * classes + 1)
+            return (
+                bins.scatter_add_(1, by_label, values).scatter_add_(1, by_guess, values)[:, :-1].view(-1, 3, classes)
+            )
 
-        held, missed, false = by_class(labels, labelled), by_class(labels, wrong), by_class(prediction, wrong)
-        elements = labelled.sum(1).clamp(min=1)
+        counts = binned(labels.new_ones(()).expand_as(labels))
+        elements = counts[:, ::2].sum((1, 2))
+        divisor = elements.clamp(min=1)
         # A mean for each class, then the worst class: a large, easy background cannot hide a small, hard one.
-        mass = by_class(labels, doubt * labelled) + by_class(prediction, doubt * wrong)
-        area = torch.maximum(held + false, elements[:, None] * _LEAST_AREA)
+        area = torch.maximum(counts.sum(1), divisor[:, None] * _LEAST_AREA)
         return {
-            "counts": torch.stack([held - missed, false, missed], 2).int(),
-            "loss": -own.sum(1) / elements,
-            "confidence": confidence.sum(1) / elements,
-            "doubt": (mass / area).amax(1),
-            "blank": ~labelled.any(1),
+            "counts": counts.mT.int(),
+            "loss": -below_top.add_(confidence.log()).where(labelled, 0).sum(1) / divisor,
+            "confidence": confidence.where(labelled, 0).sum(1) / divisor,
+            "doubt": (binned(doubt).sum(1) / area).amax(1),
+            "blank": elements == 0,
         }
 
 

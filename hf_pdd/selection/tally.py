@@ -57,18 +57,18 @@ class CellTally:
     def update(self, readings: Arrays, latest: np.ndarray) -> None:
         # A reading's cells name it by its position; `latest` is in order of position.
         positions, rows = readings["position"][latest], readings["row"][latest]
-        fresh = readings["cells"][np.isin(readings["cells"][:, 0], positions)]
+        fresh = readings["cells"].compress(np.isin(readings["cells"][:, 0], positions), axis=0)
         fresh[:, 0] = rows[np.searchsorted(positions, fresh[:, 0])]
-        cells = np.concatenate([self.cells[~np.isin(self.cells[:, 0], rows)], fresh])
+        cells = np.concatenate([self.cells.compress(~np.isin(self.cells[:, 0], rows), axis=0), fresh])
         # Sorted, so that a rule's draws do not depend on which process saw a row.
-        self.cells = cells[np.argsort(cells[:, 0], kind="stable")]
+        self.cells = cells.take(np.argsort(cells[:, 0], kind="stable"), axis=0)
 
     def members(self) -> tuple[np.ndarray, np.ndarray]:
-        held = self.cells[self.cells[:, 2] + self.cells[:, 4] > 0]
-        return held[:, 0], held[:, 1]
+        held = self.cells[:, 2] + self.cells[:, 4] > 0
+        return self.cells[:, 0][held], self.cells[:, 1][held]
 
     def counts(self, mask: np.ndarray, num_classes: int) -> np.ndarray:
-        cells = self.cells[mask[self.cells[:, 0]]]
+        cells = self.cells.compress(mask[self.cells[:, 0]], axis=0)
         columns = [np.bincount(cells[:, 1], cells[:, column], num_classes) for column in (2, 3, 4)]
         return np.stack(columns, axis=1).astype(np.int64)
 

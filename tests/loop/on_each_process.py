@@ -54,6 +54,7 @@ def main(folder, other_checkpoint):
     found = {
         "tiny rounds": run(folder / "tiny", config=scripted(range(33), [4], range(50)), model=Net(norm=True)),
         "own loader": run(folder / "own", config=scripted(range(33)), cls=OwnLoader),
+        "ordered": run(folder / "ordered", config=scripted(range(47, -1, -1), ordered=True)),
         "paper": run(folder / "paper", config=PDDConfig.paper(warmup_rounds=1), data=blobs(spread=0.1)),
         "budget": run(folder / "budget", config=PDDConfig(budget=0.3)),
         "other size": run(folder / "other", other_checkpoint, config=scripted(range(64))),

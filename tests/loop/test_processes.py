@@ -66,6 +66,8 @@ def check_rounds(ranks):
     assert ranks[0]["tiny rounds"]["rate"] == 0
 
     assert sorted(rows_of(ranks, "own loader", 1)) == list(range(33))
+    steps = zip(*(rank["ordered"]["batches"][1] for rank in ranks), strict=True)
+    assert [row for step in steps for batch in step for row in batch] == list(range(47, -1, -1))
     assert len(ranks[0]["paper"]["history"]) == 2
     assert sum(len(rows_of(ranks, "budget", index)) for index in range(4)) <= 0.3 * 480
     assert ranks[0]["zero weights"]["weights"] == ranks[0]["one round"]["weights"]

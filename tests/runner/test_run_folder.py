@@ -61,6 +61,11 @@ def test_a_run_that_stops_for_a_signal_does_not_count_as_finished(photos):
     assert (results["resumed"], results["pdd_rounds"]) == (True, 2)
 
 
+def test_a_refusal_before_the_first_step_ends_with_its_cause(photos):
+    with pytest.raises(SystemExit, match="Raise the budget"):
+        train(cifar10.RECIPE, [*TINY, "--dataset", str(photos), "--num_train_epochs", "1", "--budget", "0.001"])
+
+
 def test_a_finished_run_is_replaced_only_when_asked(photos, tmp_path):
     argv = [*TINY, "--dataset", str(photos), "--output_dir", "out", "--rule", "none", "--hub_token", "hf_secret"]
     train(cifar10.RECIPE, [*argv, "--num_train_epochs", "2"])
