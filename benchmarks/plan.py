@@ -69,7 +69,7 @@ def trials(results: list[Result]) -> Iterator[Trial]:
     # The figure's other costs take one seed each.
     if cost := costs.get("fashion"):
         yield from (Trial("fashion", "default", 0, {"budget": budget}) for budget in (0.15, 0.22))
-        yield from (Trial("fashion", "control", 0, {"budget": budget}) for budget in (0.5, 0.7))
+        yield from (Trial("fashion", "control", 0, {"budget": budget}) for budget in (0.15, 0.22, 0.5, 0.7))
         yield from (Trial("fashion", "paper", 0, {"threshold": threshold}) for threshold in (0.9, 0.95))
         for method in PEERS:
             if (best := best_candidate(results, "fashion", method, cost)) is not None:

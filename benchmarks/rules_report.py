@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from hf_pdd.runner.compare import markdown_table
@@ -13,6 +14,7 @@ from .markdown import write_page
 from .plan import PEERS, WITH_PEERS, Result, best_candidate, candidates, our_cost, runs_of
 from .workloads import WORKLOADS
 
+PLOTTED = "fashion"
 NAMES = {
     "full": "Full run",
     "default": "PDD, default rule",
@@ -23,9 +25,9 @@ NAMES = {
 }
 KEY = """
 Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" divides the
-full run's datapoints by the row's. CPU seconds are rough, since other jobs shared the machine and can add half as
-much again: [overhead.md](overhead.md) has times from an idle one. CIFAR-10 is a JPEG copy, so its accuracy is not
-comparable with published figures.
+full run's datapoints by the row's. Runs are in bf16 on a processor that has it, so CPU seconds compare only within one
+precision. They are rough, since other jobs shared the machine: [overhead.md](overhead.md) has times from an idle one.
+CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
 
@@ -79,24 +81,48 @@ def section(results: list[Result], workload: str) -> str:
             f"{mean(runs, 'datapoints'):,.0f}",
             f"{mean(full, 'datapoints') / mean(runs, 'datapoints'):.2f}×",
             f"{mean(runs, 'cpu_seconds'):.0f}",
+            ", ".join(sorted({run["precision"] for run in runs})),
         ]
         for name, runs in found.items()
     ]
-    table = markdown_table([*header, "Datapoints", "Fewer", "CPU s"], rows)
-    return f"## {spec.title}\n\n`{workload}`: {spec.epochs} epochs.\n\n{table}"
+    table = markdown_table([*header, "Datapoints", "Fewer", "CPU s", "Precision"], rows)
+    matches = f"\n{matching(results, workload)}" if workload == PLOTTED and ours else ""
+    return f"## {spec.title}\n\n`{workload}`: {spec.epochs} epochs.\n\n{table}{matches}"
+
+
+def curve(results: list[Result], workload: str, method: str) -> list[tuple[float, float]]:
+    """A method's mean datapoints and score in each of its arms, the cheapest first."""
+    own = (runs for runs in arms(results, workload).values() if runs[0]["method"] == method)
+    return sorted((mean(runs, "datapoints"), mean(runs, "score")) for runs in own)
+
+
+def cost_to_reach(points: list[tuple[float, float]], score: float) -> float | None:
+    """Where the line through `points` first reaches `score`."""
+    for before, (cost, reached) in zip([None, *points], points, strict=False):
+        if reached >= score:
+            return cost if before is None else float(np.interp(score, (before[1], reached), (before[0], cost)))
+    return None
+
+
+def matching(results: list[Result], workload: str) -> str:
+    ours, rows = runs_of(results, workload, "default"), []
+    for method in ("control", *PEERS, "paper"):
+        if points := curve(results, workload, method):
+            cost = cost_to_reach(points, mean(ours, "score"))
+            over, cost = ("", cost) if cost else ("over ", points[-1][0])
+            rows.append(
+                [NAMES[method], f"{over}{round(cost, -4):,.0f}", f"{over}{cost / mean(ours, 'datapoints'):.1f}×"]
+            )
+    table = markdown_table(["Method", "Datapoints", "Of the default's"], rows)
+    return f"What each needs to match the default's score, read off straight lines between its rows above:\n\n{table}"
 
 
 def draw(results: list[Result], path: Path) -> None:
-    found, figure = arms(results, "fashion").values(), Figure(figsize=(7, 4), layout="constrained")
-    full, axes = runs_of(results, "fashion", "full"), figure.subplots()
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    full, axes = runs_of(results, PLOTTED, "full"), figure.subplots()
     axes.axhline(mean(full, "score"), color="black", linewidth=0.8, linestyle=":", label=NAMES["full"])
     for method in list(NAMES)[1:]:
-        points = sorted(
-            (100 * mean(runs, "datapoints") / mean(full, "datapoints"), mean(runs, "score"))
-            for runs in found
-            if runs[0]["method"] == method
-        )
-        if points:
+        if points := [(100 * x / mean(full, "datapoints"), y) for x, y in curve(results, PLOTTED, method)]:
             axes.plot(
                 *zip(*points, strict=True), "o-", label=NAMES[method], linewidth=2.5 if method == "default" else 1
             )
@@ -111,5 +137,5 @@ def draw(results: list[Result], path: Path) -> None:
 def write(results: list[Result], path: Path) -> None:
     measured = [workload for workload in WORKLOADS if runs_of(results, workload, "full")]
     write_page(path, "The rules, side by side", KEY, *(section(results, workload) for workload in measured))
-    if "fashion" in measured:
+    if PLOTTED in measured:
         draw(results, path.with_suffix(".png"))

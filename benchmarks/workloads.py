@@ -89,8 +89,17 @@ def _fine_tuning(root: Path) -> Data:
     data = _images(
         "cifar10", root, lambda rows: _subset(rows, np.random.default_rng(1).permutation(len(rows))[:10_000])
     )
-    load = transformers.AutoModelForImageClassification.from_pretrained
-    return replace(data, model=partial(load, "timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True))
+
+    def model() -> torch.nn.Module:
+        load = transformers.AutoModelForImageClassification.from_pretrained
+        network = load("timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True)
+        # The last stage is one pixel wide, so all but the centre of these kernels meets only padding: half the work.
+        first, second = network.timm_model.layer4
+        for conv in (first.conv2, second.conv1, second.conv2):
+            conv.weight, conv.padding = torch.nn.Parameter(conv.weight.detach()[..., 1:2, 1:2].clone()), (0, 0)
+        return network.to(memory_format=torch.channels_last)
+
+    return replace(data, model=model)
 
 
 def _held_out(rows: list) -> list[list]:
