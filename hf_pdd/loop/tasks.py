@@ -50,9 +50,6 @@ class Task(ABC):
         cells = np.column_stack([positions[rows], classes, counts[rows, classes]]).astype(np.int32)
         return {**_void(values, failed | values.pop("blank")), "judged": np.ones(len(failed), bool), "cells": cells}
 
-    def _labelled(self, labels: Tensor) -> Tensor:
-        return (labels >= 0) & (labels < self.num_classes) & (labels != self.ignore_index)
-
 
 def _two_or_more(logits: Tensor) -> Tensor:
     """A lone logit is the second of two classes, against a first that is fixed at 0."""
@@ -157,33 +154,34 @@ class Token(Task):
 
     def _read_elements(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Read logits of shape (rows, classes, elements)."""
-        classes, labelled = self.num_classes, self._labelled(labels)
-        labels, logits = labels.long() * labelled, logits.float()
+        classes, given, logits = self.num_classes, labels.long(), logits.float()
+        labels = given.clamp(0, classes - 1)
+        ignored = labels != given
+        if 0 <= self.ignore_index < classes:
+            ignored |= given == self.ignore_index
         top, prediction = _top(logits)
         confidence = (logits - top[:, None]).exp_().sum(1).reciprocal_()
         below_top = logits.gather(1, labels[:, None])[:, 0] - top
         doubt = below_top.exp().add_(1).mul_(confidence).mul_(-0.5).add_(1)
 
         # Each class has three bins: hits, false alarms and misses. A wrong element goes into two; a last bin is waste.
-        wrong = labelled & (prediction != labels)
-        by_label = labels.add_(wrong, alpha=2 * classes).add_(~labelled, alpha=3 * classes)
-        by_guess = prediction.add_(classes).masked_fill_(~wrong, 3 * classes)
+        wrong = prediction != labels
+        by_label = labels.add_(wrong, alpha=2 * classes).masked_fill_(ignored, 3 * classes)
+        by_guess = prediction.add_(classes).masked_fill_(ignored | ~wrong, 3 * classes)
 
         def binned(values: Tensor) -> Tensor:
-            bins = values.new_zeros(len(values), 3 * classes + 1)
-            return (
-                bins.scatter_add_(1, by_label, values).scatter_add_(1, by_guess, values)[:, :-1].view(-1, 3, classes)
-            )
+            bins = values.new_zeros(len(values), 3 * classes + 1).scatter_add_(1, by_label, values)
+            return bins.scatter_add_(1, by_guess, values)[:, :-1].view(-1, 3, classes)
 
-        counts = binned(labels.new_ones(()).expand_as(labels))
+        counts = binned(torch.ones_like(labels, dtype=torch.int32))
         elements = counts[:, ::2].sum((1, 2))
         divisor = elements.clamp(min=1)
         # A mean for each class, then the worst class: a large, easy background cannot hide a small, hard one.
         area = torch.maximum(counts.sum(1), divisor[:, None] * _LEAST_AREA)
         return {
-            "counts": counts.mT.int(),
-            "loss": -below_top.add_(confidence.log()).where(labelled, 0).sum(1) / divisor,
-            "confidence": confidence.where(labelled, 0).sum(1) / divisor,
+            "counts": counts.mT,
+            "loss": -below_top.add_(confidence.log()).masked_fill_(ignored, 0).sum(1) / divisor,
+            "confidence": confidence.masked_fill_(ignored, 0).sum(1) / divisor,
             "doubt": (binned(doubt).sum(1) / area).amax(1),
             "blank": elements == 0,
         }
@@ -194,11 +192,8 @@ class Segmentation(Token):
 
     def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
         # Sample the mask at the centre of each logit: enlarging the logits would cost as much as the loss does.
-        for axis in (-2, -1):
-            size, wanted = target.shape[axis], logits.shape[axis]
-            if size != wanted:
-                centres = torch.arange(1, 2 * wanted, 2, device=target.device) * size // (2 * wanted)
-                target = target.index_select(axis, centres)
+        masks = target.reshape(len(target), 1, *target.shape[-2:]).float()
+        target = functional.interpolate(masks, logits.shape[2:], mode="nearest-exact")
         return self._read_elements(_two_or_more(logits).flatten(2), target.flatten(1))
 
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
