@@ -50,7 +50,7 @@ class PDDTrainer(PublishingTrainer):
         return self.pdd_history.hardest_classes(count)
 
     def pdd_doubtful_rows(self, count: int = 100) -> list[int]:
-        """Numbers of the training rows that stayed most in doubt, worst first. Wrong labels gather here."""
+        """The training rows whose labels the model believed least, worst first. Wrong labels gather here."""
         selector = self._pdd_flow.run.selector if self._pdd_flow else self._pdd_selector
         return [] if selector is None else selector.doubtful_rows(count).tolist()
 

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 from transformers import set_seed
 
-from .labels import class_ids, find_labels, label_key
+from .labels import class_ids, filled, find_labels, label_key, label_sums
+
+# Sorting shows at once. Summing every mask of every batch would cost more than it could find.
+_BATCHES_SUMMED = 16
 
 
 class Ticket(NamedTuple):
@@ -40,6 +43,7 @@ class Fetcher(Dataset[Fetched]):
     worker_init: Callable[[int], None] | None
     epoch: int | None = None
     reorders: bool = False
+    fetched: int = 0
 
     def init_worker(self, worker_id: int) -> None:
         # The user's code looks for its own data set here.
@@ -73,6 +77,12 @@ class Fetcher(Dataset[Fetched]):
             order = self._collated_order(present, classes, labels.tolist())
             if order is not None:
                 slots, classes = slots[order], [classes[i] for i in order]
+        elif classes is None and isinstance(labels, Tensor) and labels.ndim > 1:
+            self.fetched += 1
+            if self.reorders or self.fetched <= _BATCHES_SUMMED or len(labels) != len(slots):
+                before, after = label_sums([find_labels(item, self.keys) for item in present]), label_sums(labels)
+                order = self._collated_order(present, before, after) if before else None
+                slots = slots if order is None else slots[order]
         return Fetched(batch, slots, classes)
 
     def _items(self, rows: list[int]) -> Any:
@@ -100,25 +110,33 @@ class Fetcher(Dataset[Fetched]):
         return batch
 
     def _collated_order(self, items: list[Any], before: list[int], after: list[int]) -> list[int] | None:
-        """Which item each row of the batch came from, if the collator sorts or filters them."""
+        """Which item each row of the batch came from, if the collator sorts or filters them.
+
+        `before` and `after` tell the rows apart: each one's class, or the sum of its labels.
+        """
         same_size = len(before) == len(after)
         if not self.reorders and (before == after or (same_size and sorted(before) != sorted(after))):
             return None
         # Collate again with places for labels, and see where they end up. A collator that looks labels up may fail.
         with suppress(LookupError, TypeError, ValueError):
             tagged = [self._relabelled(item, place) for place, item in enumerate(items)]
-            order = [int(place) for place in find_labels(self.collate(tagged), self.keys)]
+            places = find_labels(self.collate(tagged), self.keys)
+            order = [int(place.max()) for place in places]
+            if places.ndim > 1 and order == list(range(len(items))):
+                return None  # It rewrites the labels, and their sums only seemed to swap.
             if min(order) >= 0 and [before[place] for place in order] == after:
                 self.reorders = True
                 return order
-        if same_size and len(set(zip(before, after, strict=True))) == len(set(before)):
+        one_each = class_ids(items, self.keys) is not None
+        if one_each and same_size and len(set(zip(before, after, strict=True))) == len(set(before)):
             return None  # It only renames the classes.
         raise ValueError(
             "The collator reorders or removes rows in a way that cannot be repeated, so PDD cannot tell which "
             "prediction is whose. Keep the rows in the order given; shuffle in the sampler."
         )
 
-    def _relabelled(self, item: Any, label: int) -> Any:
+    def _relabelled(self, item: Any, place: int) -> Any:
+        label = filled(find_labels(item, self.keys), place)
         if isinstance(item, Mapping):
             return {**item, label_key(item, self.keys) or self.keys[0]: label}
         return (*item[:-1], label)

@@ -8,6 +8,7 @@ from typing import Any
 
 import datasets
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
@@ -38,6 +39,22 @@ def class_ids(items: list[Any], keys: list[str]) -> list[int] | None:
     ):
         return [int(item[key]) for item in items]
     return None
+
+
+def label_sums(rows: Any) -> list[int]:
+    """The sum of each row's labels, which padding leaves as it is. Empty unless each is an array of numbers."""
+    try:
+        return [round(float(torch.as_tensor(labels).double().clamp(min=0).nansum())) for labels in rows]
+    except (TypeError, ValueError, RuntimeError):
+        return []
+
+
+def filled(labels: Any, value: int) -> Any:
+    """Labels of the same shape and container, all set to `value`."""
+    array = np.full(np.shape(labels), value)
+    if array.ndim == 0 or isinstance(labels, list):
+        return array.tolist()
+    return torch.from_numpy(array) if isinstance(labels, Tensor) else array
 
 
 def label_digest(dataset: Any, keys: list[str]) -> str | None:

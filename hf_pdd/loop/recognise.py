@@ -41,25 +41,29 @@ def recognise(named: str | None, model: nn.Module, logits: Tensor, labels: Tenso
     if not fitting:
         raise ValueError(
             f"No task fits {shapes}. PDD supports single-label, multi-label and token classification and semantic "
-            "segmentation; for regression and other tasks use Trainer."
+            "segmentation (with masks of rows × height × width); for regression and other tasks use Trainer."
         )
     if named is not None and named not in fitting:
         raise ValueError(f"task={named!r} does not fit {shapes}. Use task={fitting[0]!r}.")
     name = named or (fitting[0] if len(fitting) == 1 else _one_or_many(config, labels))
 
     if name == "segmentation":
-        return TASK_TYPES[name](max(logits.shape[1], 2), getattr(config, "semantic_loss_ignore_index", -100))
-    lone_logit = name == "single_label" and logits.numel() == len(logits)
-    return TASK_TYPES[name](2 if lone_logit else logits.shape[-1])
+        ignored = getattr(config, "semantic_loss_ignore_index", getattr(config, "loss_ignore_index", -100))
+        return TASK_TYPES[name](max(logits.shape[1], 2), ignored)
+    width = logits.shape[-1] if logits.ndim > 1 else 1
+    return TASK_TYPES[name](width if name == "multi_label" else max(width, 2))
 
 
 def _fitting_tasks(logits: Tensor, labels: Tensor) -> list[str]:
-    whole, rows = not labels.is_floating_point(), len(logits)
+    whole, rows = not labels.is_floating_point() or torch.equal(labels, labels.round()), len(logits)
     in_range = bool(((labels <= 1) & ((labels >= 0) | (labels == -100) | (labels == -1))).all())
     if logits.ndim <= 2 and labels.numel() == rows:
         return ["single_label"] if logits.numel() > rows or in_range else []
     if logits.ndim == 2 and labels.shape == logits.shape and in_range:
         return ["multi_label", "single_label"]
+    if labels.is_floating_point() and logits.ndim > 2 and logits.shape[1 if logits.ndim == 4 else -1] == 1:
+        # One output against floats is regression, unless they are a yes or no. 255 is the usual mark for no label.
+        whole = whole and bool(((labels <= 1) | (labels == 255)).all())
     if logits.ndim == 3 and whole and labels.shape == logits.shape[:2]:
         return ["token"]
     if logits.ndim == 4 and whole and labels.ndim >= 3 and labels[0, ..., 0, 0].numel() == 1:

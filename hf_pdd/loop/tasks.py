@@ -126,10 +126,10 @@ class MultiLabel(Task):
     name = "multi_label"
 
     def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
-        logits, known = logits.float(), target >= 0
+        logits, target, known = logits.float(), target.float(), target >= 0
         held, found = target > 0.5, (logits > 0) & known
         probability = logits.sigmoid()
-        losses = functional.binary_cross_entropy_with_logits(logits, target.float(), reduction="none") * known
+        losses = functional.binary_cross_entropy_with_logits(logits, target, reduction="none") * known
         return {
             "counts": torch.stack([held & found, found & ~held, held & ~found], 2).to(torch.uint8),
             "loss": losses.sum(1) / known.sum(1).clamp(min=1),
@@ -147,10 +147,10 @@ class Token(Task):
     name = "token"
 
     def read(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
-        return self._read_elements(logits.transpose(1, 2), target)
+        return self._read_elements(_two_or_more(logits.mT), target)
 
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        return functional.cross_entropy(logits.transpose(1, 2), target, ignore_index=self.ignore_index)
+        return functional.cross_entropy(_two_or_more(logits.mT), target.long(), ignore_index=self.ignore_index)
 
     def _read_elements(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Read logits of shape (rows, classes, elements)."""
@@ -198,7 +198,8 @@ class Segmentation(Token):
 
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
         enlarged = functional.interpolate(_two_or_more(logits), size=target.shape[-2:], mode="bilinear")
-        return functional.cross_entropy(enlarged, target, ignore_index=self.ignore_index)
+        masks = target.reshape(len(target), *target.shape[-2:]).long()
+        return functional.cross_entropy(enlarged, masks, ignore_index=self.ignore_index)
 
 
 TASK_TYPES: dict[str, type[Task]] = {task.name: task for task in (SingleLabel, MultiLabel, Token, Segmentation)}

@@ -102,10 +102,11 @@ def estimates(history: History, rule: PaperRule, thresholds: Sequence[float]) ->
     if summary.rule_name(history) != "none":
         notes.append('A run with rule="none" gives a better estimate, since thinning changes the scores.')
     if history[-1].round <= rule.full_rounds:
-        notes.append(f"Nothing is thinned before round {rule.full_rounds + 1}: try a lower --warmup_rounds.")
+        mend = "a lower --warmup_rounds" if rule.warmup_rounds else "a longer run"
+        notes.append(f"Nothing is thinned before round {rule.full_rounds + 1}: try {mend}.")
     return "\n\n".join(
         [
-            f"Estimate for the paper's rule over these {len(history)} rounds "
+            f"Estimate for the paper's rule up to round {history[-1].round} "
             f"(residue={rule.residue:g}, warmup_rounds={rule.warmup_rounds})",
             _table(["Threshold", "Datapoints", "Saved", "Passed", "Stops after"], rows),
             "\n".join(f"  {note}" for note in notes),

@@ -125,9 +125,9 @@ class Selector:
         return np.bincount(self.tally.members()[1], minlength=self.num_classes)
 
     def doubtful_rows(self, count: int) -> np.ndarray:
-        """The rows most in doubt, most doubted first. Rows without a finite loss say nothing, and are left out."""
+        """The rows with the highest latest loss, worst first. `doubts` would play down a wrong label, by design."""
         known = np.flatnonzero(np.isfinite(self.table.losses))
-        return known[np.lexsort((-self.table.losses[known], -self.table.doubts[known]))[:count]]
+        return known[np.argsort(-self.table.losses[known], kind="stable")[:count]]
 
     def state_dict(self) -> dict[str, np.ndarray]:
         return {f"{part}.{name}": array for part, arrays in self._parts().items() for name, array in arrays.items()}

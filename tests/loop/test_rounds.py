@@ -336,6 +336,13 @@ def test_wrong_labels_stay_in_doubt(tmp_path):
     assert sorted(trained(tmp_path, data=data).pdd_doubtful_rows(3)) == [7, 50, 99]
 
 
+def test_wrong_labels_rank_above_rows_that_are_merely_unclear(tmp_path):
+    data, wrong = blobs(600, spread=0.7), range(0, 600, 29)
+    for row in wrong:
+        data[row]["labels"] = (data[row]["labels"] + 1) % 3
+    assert len(set(trained(tmp_path, data=data, num_train_epochs=10).pdd_doubtful_rows(21)) & set(wrong)) >= 14
+
+
 @pytest.mark.parametrize(
     ("strategy", "ordered", "followed"),
     [("random", True, True), ("random", False, False), ("sequential", True, False)],

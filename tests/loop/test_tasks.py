@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 from sklearn.metrics import f1_score
-from toys import Net, Spy, TaskNet, blobs, build, scripted, sizes, task_rows, trained
+from toys import Net, Spy, TaskNet, blobs, build, same_weights, scripted, sizes, task_rows, trained
 
 from hf_pdd import PDDConfig, Selection
+from hf_pdd.loop.recognise import recognise
 from hf_pdd.loop.tasks import MultiLabel, Segmentation, Token
 
 TASKS = ["multi_label", "token", "segmentation"]
@@ -132,3 +133,55 @@ def test_one_hot_labels_need_the_task_named(tmp_path):
         trained(tmp_path, data=data)
     named = trained(tmp_path, PDDConfig(task="single_label"), model=Net(), data=data)
     assert named.pdd_history[0].scores == trained(tmp_path).pdd_history[0].scores
+
+
+def with_labels(data, change):
+    return [{**row, "labels": change(row["labels"])} for row in data]
+
+
+class Casting(TaskNet):
+    def forward(self, x, labels):
+        return super().forward(x, labels.float() if self.task == "multi_label" else labels.long())
+
+
+@pytest.mark.parametrize(
+    ("task", "dtype"), [("multi_label", torch.bool), ("token", torch.float32), ("segmentation", torch.float32)]
+)
+def test_the_type_of_the_labels_makes_no_difference(tmp_path, task, dtype):
+    data = task_rows(task)
+    usual = trained(tmp_path, model=Casting(task), data=data)
+    cast = trained(tmp_path, model=Casting(task), data=with_labels(data, lambda labels: labels.to(dtype)))
+    assert same_weights(usual, cast)
+
+
+def test_one_logit_for_each_token_is_two_classes():
+    logits, labels = torch.tensor([[[3.0], [-3.0], [3.0]]]), torch.tensor([[1, 0, 0]])
+    task = recognise(None, torch.nn.Identity(), logits, labels)
+    assert task.read(logits, labels, labels)["counts"].tolist() == [[[1, 0, 1], [1, 1, 0]]]
+    assert task.usual_loss(logits, labels) == pytest.approx((3 + 3 * np.log1p(np.exp(-3))) / 3)
+
+
+@pytest.mark.parametrize(("logits", "labels"), [((2, 3, 1), (2, 3)), ((2, 1, 4, 4), (2, 4, 4))])
+def test_one_output_against_counts_is_not_classification(logits, labels):
+    with pytest.raises(ValueError, match="No task fits"):
+        recognise(None, torch.nn.Identity(), torch.zeros(logits), torch.full(labels, 7.0))
+
+
+def test_upernets_ignore_index_is_read():
+    model = torch.nn.Identity()
+    model.config = transformers.UperNetConfig(loss_ignore_index=0)
+    assert recognise(None, model, torch.zeros(2, 3, 4, 4), torch.ones(2, 4, 4).long()).ignore_index == 0
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_collator_may_sort_and_may_not_shuffle(tmp_path, task):
+    def run(arrange):
+        extra = {"data_collator": lambda rows: transformers.default_data_collator(arrange(rows))}
+        config, model = scripted(np.arange(9)), TaskNet(task)
+        model.body = torch.nn.Linear(4, 16)  # without dropout, whose masks go by place in the batch
+        trained(tmp_path, config, model=model, data=task_rows(task), extra=extra, num_train_epochs=1)
+        return config.rule.seen[0]["losses"]
+
+    assert run(lambda rows: sorted(rows, key=lambda row: row["x"].sum())) == pytest.approx(run(list), abs=1e-3)
+    with pytest.raises(ValueError, match="reorders or removes rows"):
+        run(lambda rows: [rows[i] for i in torch.randperm(len(rows))])

@@ -28,4 +28,4 @@ def test_publishing_page(hub, tmp_path, monkeypatch):
 def test_reports_page(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run_page("reports.md", "hf-pdd report runs/probe")
-    assert "over these 10 rounds (residue=0.1, warmup_rounds=2)" in capsys.readouterr().out
+    assert "up to round 10 (residue=0.1, warmup_rounds=2)" in capsys.readouterr().out
