@@ -19,11 +19,21 @@ from hf_pdd.runner.compare import markdown_table
 from . import trial
 from .markdown import parser_for, write_page
 from .trial import Trial
-from .workloads import WORKLOADS
+from .workloads import WORKLOADS, Data, Workload
 
-STEPS = {"fashion": 60, "banking": 8, "segmentation": 40, "crowded": 30}
+STEPS = {"fashion": 60, "banking": 8, "segmentation": 40, "crowded": 30, "stock": 3}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
+
+
+def _stock_segformer(root: Path) -> Data:
+    """The smallest SegFormer that people use. The accuracy workloads' networks are far smaller still."""
+    rows = [{"pixel_values": torch.randn(3, 128, 128), "labels": torch.randint(19, (128, 128))} for _ in range(64)]
+    config = transformers.SegformerConfig(num_labels=19)
+    return Data(rows, [], [], lambda: transformers.SegformerForSemanticSegmentation(config))
+
+
+STOCK = Workload("SegFormer-B0, 19 classes, random 128 px images", _stock_segformer, 1, 1e-4, 4)
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -105,7 +115,8 @@ def main() -> None:
         "Added (quartiles)",
         "Device waits added a step",
     ]
-    steps = markdown_table(header, [observing(workload, options.data, options.repeats) for workload in STEPS])
+    with mock.patch.dict(WORKLOADS, stock=STOCK):
+        steps = markdown_table(header, [observing(workload, options.data, options.repeats) for workload in STEPS])
     header = ["Workload", "Full run, s", "Default rule, s", "Fewer datapoints", "Faster", "Faster ÷ fewer"]
     runs = markdown_table(header, [saving(workload, options.data) for workload in options.whole_runs])
     write_page(

@@ -13,7 +13,7 @@ from transformers import set_seed
 from .labels import class_ids, filled, find_labels, label_key, label_sums
 
 # Sorting shows at once. Summing every mask of every batch would cost more than it could find.
-_BATCHES_SUMMED = 16
+_ROWS_SUMMED = 64
 
 
 class Ticket(NamedTuple):
@@ -43,7 +43,7 @@ class Fetcher(Dataset[Fetched]):
     worker_init: Callable[[int], None] | None
     epoch: int | None = None
     reorders: bool = False
-    fetched: int = 0
+    summed: int = 0
 
     def init_worker(self, worker_id: int) -> None:
         # The user's code looks for its own data set here.
@@ -78,8 +78,8 @@ class Fetcher(Dataset[Fetched]):
             if order is not None:
                 slots, classes = slots[order], [classes[i] for i in order]
         elif classes is None and isinstance(labels, Tensor) and labels.ndim > 1:
-            self.fetched += 1
-            if self.reorders or self.fetched <= _BATCHES_SUMMED or len(labels) != len(slots):
+            if self.reorders or self.summed < _ROWS_SUMMED or len(labels) != len(slots):
+                self.summed += len(slots)
                 before, after = label_sums([find_labels(item, self.keys) for item in present]), label_sums(labels)
                 order = self._collated_order(present, before, after) if before else None
                 slots = slots if order is None else slots[order]
