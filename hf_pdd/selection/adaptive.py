@@ -35,14 +35,14 @@ class AdaptiveRule(Rule):
         class_shares = self._class_shares(seen)
         if seen.round < self.full_rounds:
             return Selection(_spread(seen, np.arange(seen.num_rows)))
-        if seen.allowance is not None and (wanted := class_shares @ seen.class_sizes) > 0:
-            # Better to give up easy rows here than to have the budget cut at random.
-            class_shares = class_shares * min(1, seen.allowance * seen.class_sizes.sum() / wanted)
-        shares = self._row_shares(seen, class_shares)
+        shares = turns = self._row_shares(seen, class_shares)
+        if seen.allowance is not None and shares.mean() > seen.allowance:
+            # All rows with a reading wait longer alike. Giving up the easy ones first leaves too hard a mix.
+            turns = np.where(np.isnan(seen.losses), shares, shares * (seen.allowance / shares.mean()))
 
         # Rows save up their shares and go in at each whole one: no row waits long by bad luck.
         credit = seen.memory["credit"] if "credit" in seen.memory else seen.rng.random(seen.num_rows, np.float32)
-        credit = credit + shares
+        credit = credit + turns
         due = credit >= 1
         due[credit.argmax()] = True  # an empty round would end the run
         seen.memory["credit"] = np.maximum(credit - due, 0).astype(np.float16)

@@ -90,6 +90,23 @@ def test_a_score_equal_to_the_threshold_does_not_pass():
     assert len(play(PaperRule(threshold=1, warmup_rounds=0), np.arange(20) % 2, lambda *_: True, 3)) == 3
 
 
+def test_a_budget_keeps_the_mix_of_easy_and_hard_rows_and_sees_new_ones_first():
+    rows, doubts = np.arange(40_000), np.tile([0.05, 0.05, 0.05, 0.6], 10_000)
+    readings = {"row": rows, "position": rows, "label": rows % 5, "prediction": rows % 5, "judged": rows >= 100}
+    readings |= {"loss": doubts, "confidence": 1 - doubts, "doubt": doubts}
+
+    def selected(share):
+        selector = Selector(AdaptiveRule(), len(rows), 5, 4)
+        selector.observe(readings)
+        return selector.decide(1, rows, readings["judged"], len(rows), share)[1].rows
+
+    free, held = selected(None), selected(0.15)
+    assert len(free) > 2 * len(held)
+    assert len(held) == pytest.approx(6000, rel=0.05)
+    assert doubts[held].mean() == pytest.approx(doubts[free].mean(), abs=0.02)
+    assert set(range(100)) <= set(held)
+
+
 @quick
 @given(st.integers(0, 99), st.lists(st.integers(1, 400), min_size=2, max_size=6))
 def test_adaptive_rounds_hold_every_class_with_sound_weights(seed, class_sizes):
