@@ -78,12 +78,17 @@ class Fetcher(Dataset[Fetched]):
             if order is not None:
                 slots, classes = slots[order], [classes[i] for i in order]
         elif classes is None and isinstance(labels, Tensor) and labels.ndim > 1:
-            if self.reorders or self.summed < _ROWS_SUMMED or len(labels) != len(slots):
-                self.summed += len(slots)
-                before, after = label_sums([find_labels(item, self.keys) for item in present]), label_sums(labels)
-                order = self._collated_order(present, before, after) if before else None
-                slots = slots if order is None else slots[order]
+            order = self._order_by_sums(present, labels)
+            slots = slots if order is None else slots[order]
         return Fetched(batch, slots, classes)
+
+    def _order_by_sums(self, items: list[Any], labels: Tensor) -> list[int] | None:
+        """`_collated_order`, for rows that have many labels each."""
+        if self.summed >= _ROWS_SUMMED and not self.reorders and len(labels) == len(items):
+            return None
+        self.summed += len(items)
+        before = label_sums([find_labels(item, self.keys) for item in items])
+        return self._collated_order(items, before, label_sums(labels)) if before else None
 
     def _items(self, rows: list[int]) -> Any:
         if self.takes_lists:
