@@ -24,7 +24,7 @@ class Trial:
     method: str
     seed: int
     settings: dict[str, float] = field(default_factory=dict)
-    """The method's own, and `budget`: the share of a full run to spend."""
+    """The method's own, `budget` (the share of a full run to spend) and `rate` (a factor on the learning rate)."""
 
     @property
     def key(self) -> str:
@@ -32,7 +32,7 @@ class Trial:
 
     def pdd_config(self) -> PDDConfig | None:
         """`None` for the methods that use plain Trainer."""
-        settings = dict(self.settings)
+        settings = {name: value for name, value in self.settings.items() if name != "rate"}
         if self.method in ("full", "control"):
             return None
         if self.method in ("default", "paper", "none"):
@@ -49,10 +49,11 @@ def load(workload: str, root: Path) -> Data:
 def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Trainer:
     workload, data, config = WORKLOADS[trial.workload], load(trial.workload, root), trial.pdd_config()
     steps = workload.epochs * -(-len(data.train) // workload.batch_size)
+    rate = workload.learning_rate * trial.settings.get("rate", 1)
     arguments = {
         "num_train_epochs": workload.epochs,
         "max_steps": round(steps * trial.settings["budget"]) if trial.method == "control" else -1,
-        "learning_rate": workload.learning_rate,
+        "learning_rate": rate,
         "per_device_train_batch_size": workload.batch_size,
         "per_device_eval_batch_size": 256,
         "warmup_steps": 0.1,
@@ -68,7 +69,7 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
     set_seed(trial.seed)
     model, keywords = data.model(), dict(data.keywords)
     if workload.sgd:
-        keywords["optimizers"] = torch.optim.SGD(model.parameters(), workload.learning_rate, **SGD), None
+        keywords["optimizers"] = torch.optim.SGD(model.parameters(), rate, **SGD), None
     if config is not None:
         keywords["pdd_config"] = config
     trainer_class = type("BenchmarkTrainer", (*data.mixins, Trainer if config is None else PDDTrainer), {})
@@ -81,11 +82,10 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
 def run(trial: Trial, root: Path) -> dict[str, Any]:
     data = load(trial.workload, root)
     with tempfile.TemporaryDirectory() as output_dir:
-        trainer, datapoints = build(trial, root, output_dir), 0
+        trainer, rows = build(trial, root, output_dir), {"datapoints": 0, "screened": 0}
 
         def count(module: torch.nn.Module, args: Any, output: Any) -> None:
-            nonlocal datapoints
-            datapoints += len(output["logits"])
+            rows["datapoints" if module.training else "screened"] += len(output["logits"])
 
         # Counted at the network, the same way for every method.
         with trainer.model.register_forward_hook(count):
@@ -97,7 +97,7 @@ def run(trial: Trial, root: Path) -> dict[str, Any]:
     return {
         **vars(trial),
         "precision": "bf16" if trainer.args.bf16 else "fp32",
-        "datapoints": datapoints,
+        **rows,
         "cpu_seconds": round(cpu, 2),
         "wall_seconds": round(wall, 2),
         **{split: {name: round(float(v), 4) for name, v in values.items()} for split, values in scores.items()},

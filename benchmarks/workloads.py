@@ -6,10 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import pandas as pd
 import torch
 import transformers
+from PIL import Image
 
 from hf_pdd.vision.augment import BatchTransform
 from hf_pdd.vision.batches import TensorImages
@@ -20,6 +22,7 @@ from . import scenes, scoring
 from .networks import SmallCNN, SmallFCN
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SGD = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "fused": True}
 
 
@@ -64,7 +67,7 @@ def _images(name: str, root: Path, alter: Callable[[TensorImages], TensorImages]
     grey = name == "fashion_mnist"
     rows, test = (read_images(root / name / f"{split}.parquet", grey) for split in ("train", "test"))
     train, validation = (_subset(rows, part) for part in hold_out(len(rows)))
-    mean, std = ((0.286,), (0.353,)) if grey else ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    mean, std = ((0.286,), (0.353,)) if grey else IMAGENET
     transform = BatchTransform(mean, std, shift=2, flip=True, channels_last=True)
     model = partial(SmallCNN, channels=len(mean))
     return Data(alter(train), validation, test, model, (ImageBatchMixin,), {"batch_transform": transform})
@@ -85,14 +88,18 @@ def _long_tail(rows: TensorImages) -> TensorImages:
     return _subset(rows, np.random.default_rng(1).random(len(rows)) < 50.0 ** (-rows.labels.numpy() / 9))
 
 
+def _resnet18() -> torch.nn.Module:
+    load = transformers.AutoModelForImageClassification.from_pretrained
+    return load("timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True)
+
+
 def _fine_tuning(root: Path) -> Data:
     data = _images(
         "cifar10", root, lambda rows: _subset(rows, np.random.default_rng(1).permutation(len(rows))[:10_000])
     )
 
     def model() -> torch.nn.Module:
-        load = transformers.AutoModelForImageClassification.from_pretrained
-        network = load("timm/resnet18.a1_in1k", num_labels=10, ignore_mismatched_sizes=True)
+        network = _resnet18()
         # The last stage is one pixel wide, so all but the centre of these kernels meets only padding: half the work.
         first, second = network.timm_model.layer4
         for conv in (first.conv2, second.conv1, second.conv2):
@@ -100,6 +107,17 @@ def _fine_tuning(root: Path) -> Data:
         return network.to(memory_format=torch.channels_last)
 
     return replace(data, model=model)
+
+
+def _eurosat(root: Path) -> Data:
+    def read(split: str) -> TensorImages:
+        files = sorted((root / "eurosat" / split).glob("*/*.jpg"))
+        labels = np.unique([file.parent.name for file in files], return_inverse=True)[1]
+        pixels = np.stack([np.asarray(Image.open(file)) for file in files])
+        return TensorImages(torch.tensor(pixels).permute(0, 3, 1, 2), torch.tensor(labels))
+
+    transform = BatchTransform(*IMAGENET, flip=True, channels_last=True)
+    return Data(*map(read, ("train", "valid", "test")), _resnet18, (ImageBatchMixin,), {"batch_transform": transform})
 
 
 def _held_out(rows: list) -> list[list]:
@@ -115,11 +133,11 @@ def _text(splits: list[list], head: Any, collator: Any, **config: Any) -> Data:
     return Data(*splits, model, keywords={"data_collator": collator})
 
 
-def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config: Any) -> Data:
+def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], length: int = 32, **config: Any) -> Data:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     train, test = (
         [
-            {"input_ids": tokenizer(text, truncation=True, max_length=32)["input_ids"], "labels": label(value)}
+            {"input_ids": tokenizer(text, truncation=True, max_length=length)["input_ids"], "labels": label(value)}
             for text, value in table.itertuples(index=False)
         ]
         for table in tables
@@ -140,6 +158,52 @@ def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], **config
 def _banking77(root: Path) -> Data:
     tables = [pd.read_csv(root / "banking77" / f"{split}.csv") for split in ("train", "test")]
     return _sentences(tables, sorted(set(tables[0]["category"])).index, num_labels=77)
+
+
+def _sst2(root: Path) -> list[pd.DataFrame]:
+    """The training phrases, and the whole sentences of the dev and test splits together."""
+    read = partial(pd.read_csv, sep="\t", quoting=3, header=0, names=["label", "text"])
+    train, *tests = (read(root / "sst2" / f"{split}.tsv")[["text", "label"]] for split in ("train", "dev", "test"))
+    return [train, pd.concat(tests)]
+
+
+def _sst2_subset(root: Path) -> list[pd.DataFrame]:
+    train, test = _sst2(root)
+    return [train.sample(22_222, random_state=0), test]  # 20,000 once a tenth is held out
+
+
+def _dbpedia(root: Path) -> list[pd.DataFrame]:
+    lines = (root / "dbpedia" / "train.csv").read_text(encoding="utf-8").strip().split("\n")
+    table = pd.DataFrame([line.split(",", 1)[::-1] for line in lines], columns=["text", "label"])
+    test = table.sample(3000, random_state=0)
+    return [table.drop(test.index), test]
+
+
+def _agnews(root: Path) -> list[pd.DataFrame]:
+    read = partial(pd.read_csv, sep="\t", quoting=3, names=["text", "label"])
+    return [read(root / "agnews" / f"{split}.tsv").dropna() for split in ("dev", "test")]
+
+
+def _two_layers(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Data:
+    tables = read(root)
+    names = sorted(set(tables[0]["label"]))
+    return _sentences(tables, names.index, 64, num_labels=len(names))
+
+
+def _ordinary_script(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Data:
+    """The whole model, a `datasets.Dataset` and dynamic padding, as in transformers' own examples."""
+    tables, tokenizer = read(root), transformers.AutoTokenizer.from_pretrained(MINILM)
+    names = sorted(set(tables[0]["label"]))
+
+    def encode(rows: dict[str, list]) -> dict[str, list]:
+        return {**tokenizer(rows["text"], truncation=True, max_length=128), "label": [*map(names.index, rows["label"])]}
+
+    rows, test = (
+        datasets.Dataset.from_dict(table.to_dict("list")).map(encode, batched=True, remove_columns=["text", "label"])
+        for table in tables
+    )
+    model = partial(transformers.AutoModelForSequenceClassification.from_pretrained, MINILM, num_labels=len(names))
+    return Data(*map(rows.select, hold_out(len(rows))), test, model, keywords={"processing_class": tokenizer})
 
 
 def _json_lines(folder: Path, *splits: str) -> list[pd.DataFrame]:
@@ -199,6 +263,13 @@ _BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 _BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=_BY_LENGTH)
 
 WORKLOADS = {
+    "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, _sst2), 1, 1e-4, 32),
+    "sst2_subset": Workload("20,000 rows of SST-2, MiniLM-L6", partial(_ordinary_script, _sst2_subset), 3, 1e-4, 32),
+    "dbpedia_whole": Workload("DBpedia, MiniLM-L6", partial(_ordinary_script, _dbpedia), 3, 1e-4, 32),
+    "sst2": Workload("SST-2, two layers of MiniLM", partial(_two_layers, _sst2), 3, 3e-4, 32),
+    "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_two_layers, _dbpedia), 3, 3e-4, 32),
+    "agnews": Workload("AG News, two layers of MiniLM", partial(_two_layers, _agnews), 3, 3e-4, 32),
+    "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64),
     "fashion": _FASHION,
     "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
     "banking": _BANKING,
