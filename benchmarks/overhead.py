@@ -1,4 +1,4 @@
-"""Wall-clock times, for an otherwise idle machine: what observing costs, and how much of a saving reaches the clock.
+"""Wall-clock times, for an otherwise idle machine: an idle step, and a run with nothing to drop.
 
 DATA is as for benchmarks.rules.
 """
@@ -10,10 +10,12 @@ from statistics import median, quantiles
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 
-from hf_pdd.loop.fetch import Fetcher
+from hf_pdd import PDDConfig, PDDTrainer
+from hf_pdd.engine.loader import Fetcher
 from hf_pdd.runner.compare import markdown_table
 
 from . import trial
@@ -21,7 +23,7 @@ from .markdown import parser_for, write_page
 from .trial import Trial
 from .workloads import WORKLOADS, Data, Workload
 
-STEPS = {"fashion": 60, "banking": 8, "segmentation": 40, "crowded": 30, "stock": 3}
+STEPS = {"sst2": 25, "fashion": 100, "segmentation": 50, "stock": 4}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
 
@@ -49,7 +51,10 @@ class Stopwatch(transformers.TrainerCallback):
 def train(workload: str, method: str, root: Path, **overrides: Any) -> float:
     """Seconds a step."""
     with tempfile.TemporaryDirectory() as folder:
-        trainer, watch = trial.build(Trial(workload, method, 0), root, folder, **overrides), Stopwatch()
+        trainer, watch = (
+            trial.build(Trial(workload, method, 0, {"threshold": 1}), root, folder, **overrides),
+            Stopwatch(),
+        )
         trainer.add_callback(watch)
         trainer.train()
     return (watch.times[-1] - watch.times[0]) / (len(watch.times) - 1)
@@ -75,15 +80,17 @@ def waits_per_step(workload: str, method: str, root: Path) -> float:
             train(workload, method, root, max_steps=steps)
         return len(calls)
 
-    return (count(12) - count(2)) / 10
+    return (count(4) - count(2)) / 2
 
 
-def observing(workload: str, root: Path, repeats: int) -> list[str]:
+def nothing_dropped(workload: str, root: Path, repeats: int) -> list[str]:
     # Short runs in turn, so that a drift in the machine's speed falls on both alike.
-    pairs = [[train(workload, m, root, max_steps=STEPS[workload]) for m in ("full", "none")] for _ in range(repeats)]
+    pairs = [
+        [train(workload, m, root, max_steps=STEPS[workload]) for m in ("full", "default")] for _ in range(repeats)
+    ]
     plain, observed = (1000 * median(times) for times in zip(*pairs, strict=True))
     low, added, high = quantiles(second / first - 1 for first, second in pairs)
-    waits = waits_per_step(workload, "none", root) - waits_per_step(workload, "full", root)
+    waits = waits_per_step(workload, "default", root) - waits_per_step(workload, "full", root)
     return [
         WORKLOADS[workload].title,
         f"{plain:.2f}",
@@ -93,39 +100,51 @@ def observing(workload: str, root: Path, repeats: int) -> list[str]:
     ]
 
 
-def saving(workload: str, root: Path) -> list[str]:
-    full, ours = (trial.run(Trial(workload, method, 0), root) for method in ("full", "default"))
-    fewer, faster = (full[name] / ours[name] for name in ("datapoints", "wall_seconds"))
-    seconds = (f"{run['wall_seconds']:.1f}" for run in (full, ours))
-    return [WORKLOADS[workload].title, *seconds, f"{fewer:.2f}×", f"{faster:.2f}×", f"{faster / fewer:.0%}"]
+def idle_step(steps: int = 400) -> str:
+    """BERT-base under a budget that pays for one real step."""
+    rows = [{"input_ids": [1, 2], "labels": row % 2} for row in range(2 * steps)]
+    model, watch = transformers.BertForSequenceClassification(transformers.BertConfig()), Stopwatch()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {
+            "per_device_train_batch_size": 2,
+            "num_train_epochs": 1,
+            "save_strategy": "no",
+            "log_level": "error",
+        }
+        args = transformers.TrainingArguments(folder, **settings, dataloader_pin_memory=False)
+        PDDTrainer(model, args, train_dataset=rows, callbacks=[watch], pdd_config=PDDConfig(budget=1 / steps)).train()
+    times = np.diff(watch.times) * 1000
+    return (
+        f"With BERT-base and the progress bar on, {len(times)} idle steps took {times.mean():.3f} ms on average, "
+        f"the ends of their windows included. The median was {np.median(times):.3f} ms."
+    )
 
 
 def main() -> None:
     parser = parser_for(__doc__, "overhead")
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--whole_runs", nargs="*", choices=WORKLOADS, default=["fashion", "cifar", "banking"])
+    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
     options = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     header = [
         "Workload",
         "Trainer, ms a step",
-        'rule="none", ms a step',
+        "PDDTrainer, ms a step",
         "Added (quartiles)",
         "Device waits added a step",
     ]
     with mock.patch.dict(WORKLOADS, stock=STOCK):
-        steps = markdown_table(header, [observing(workload, options.data, options.repeats) for workload in STEPS])
-    header = ["Workload", "Full run, s", "Default rule, s", "Fewer datapoints", "Faster", "Faster ÷ fewer"]
-    runs = markdown_table(header, [saving(workload, options.data) for workload in options.whole_runs])
+        steps = markdown_table(
+            header, [nothing_dropped(name, options.data, options.repeats) for name in options.workloads]
+        )
     write_page(
         options.out,
         "Wall-clock overhead",
-        f"## Observing\n\nMedians of {options.repeats} pairs of short runs.\n\n{steps}",
-        f"## Whole runs\n\nOne seed. [rules.md](rules.md) has their accuracy and their controls.\n\n{runs}"
-        if options.whole_runs
-        else "",
+        f"## An idle step\n\n{idle_step()}",
+        "## Nothing to drop\n\nThe default rule with `threshold=1`, which measures every row and keeps it. Medians of "
+        f"{options.repeats} pairs of short runs. The device is waited for once a window.\n\n{steps}",
     )
 
 

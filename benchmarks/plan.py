@@ -1,8 +1,9 @@
 """Which trials the rule benchmark runs. Later ones depend on the results of earlier ones."""
 
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any
+
+from hf_pdd.selection.history import SCREEN_COST
 
 from .trial import Trial
 from .workloads import WORKLOADS
@@ -20,12 +21,14 @@ def runs_of(
     return sorted((result for result in results if wanted.items() <= result.items()), key=lambda run: run["seed"])
 
 
+def cost_of(run: Result) -> float:
+    return run["datapoints"] + SCREEN_COST * run["screened"]
+
+
 def our_cost(results: list[Result], workload: str) -> float | None:
-    """The default rule's mean share of a full run, once all its seeds are in."""
+    """The default rule's share of a full run, on the first seed."""
     ours, full = runs_of(results, workload, "default"), runs_of(results, workload, "full")
-    if len(ours) < len(WORKLOADS[workload].seeds) or not full:
-        return None
-    return round(fmean(run["datapoints"] for run in ours) / full[0]["datapoints"], 3)
+    return round(cost_of(ours[0]) / cost_of(full[0]), 3) if ours and full else None
 
 
 def candidates(workload: str, method: str, cost: float) -> list[dict[str, float]]:
@@ -66,13 +69,5 @@ def trials(results: list[Result]) -> Iterator[Trial]:
     for method in (*PEERS, "paper"):
         yield from seeds("fashion", method)
 
-    # The figure's other costs take one seed each.
-    if cost := costs.get("fashion"):
-        yield from (Trial("fashion", "default", 0, {"budget": budget}) for budget in (0.15, 0.22))
-        yield from (Trial("fashion", "control", 0, {"budget": budget}) for budget in (0.15, 0.22, 0.5, 0.7))
-        yield from (Trial("fashion", "paper", 0, {"threshold": threshold}) for threshold in (0.9, 0.95))
-        for method in PEERS:
-            if (best := best_candidate(results, "fashion", method, cost)) is not None:
-                yield Trial("fashion", method, 0, candidates("fashion", method, 0.48)[best])
     rest = [trial for workload in WITH_PEERS[1:] for method in (*PEERS, "paper") for trial in seeds(workload, method)]
     yield from sorted(rest, key=lambda trial: trial.seed)

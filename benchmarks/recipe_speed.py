@@ -14,7 +14,7 @@ from hf_pdd.recipes import cifar10, imagenet
 from transformers import TrainerCallback
 
 from hf_pdd.runner import Run, Settings
-from hf_pdd.runner.compare import control_of, markdown_table, without_pdd
+from hf_pdd.runner.compare import control_of, cost_of, markdown_table, without_pdd
 from hf_pdd.runner.images import load_image_splits, loader_workers
 from hf_pdd.runner.run import prepare
 from hf_pdd.runner.workload import Workload
@@ -59,9 +59,11 @@ def cifar_table(recipe: Settings) -> str:
         results["+ mixed precision" + ", channels-last" * GPU] = full = fresh_run(mixed, ours).train()
     if GPU:
         mixed = mixed.but(torch_compile=True)
+        # A whole epoch, so that the last batch's shape is compiled too and no timed row pays for it.
+        fresh_run(mixed.but(num_train_epochs=1), ours).train()
         results["+ `--torch_compile`"] = full = fresh_run(mixed, ours).train()
     results["+ PDD"] = pdd = fresh_run(mixed.but(rule="adaptive"), ours, plain=False).train()
-    results["Control, in place of PDD"] = fresh_run(control_of(mixed, full, pdd["datapoints"]), ours).train()
+    results["Control, in place of PDD"] = fresh_run(control_of(mixed, full, cost_of(pdd)), ours).train()
 
     times = [result["train_runtime"] for result in results.values()]
     before = [times[0], *times[:-2], full["train_runtime"]]
@@ -91,7 +93,12 @@ class Synthetic(BatchedImages):
         self.pixels = torch.randint(256, (batch, 3, 224, 224), dtype=torch.uint8, device="cuda" if GPU else "cpu")
 
     def fetch(self, rows) -> Batch:
-        return {"pixel_values": self.pixels[: len(rows)], "labels": self.labels[rows]}
+        pixels = (
+            self.pixels[: len(rows)]
+            if len(rows) <= len(self.pixels)
+            else self.pixels[:1].expand(len(rows), -1, -1, -1)
+        )
+        return {"pixel_values": pixels, "labels": self.labels[rows]}
 
 
 def throughput(settings: Settings, workload: Workload, plain: bool) -> float:

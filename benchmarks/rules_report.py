@@ -1,20 +1,16 @@
-"""The rule benchmark's tables and figure."""
+"""The rule benchmark's tables."""
 
 import json
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 
-import numpy as np
-from matplotlib.figure import Figure
-
 from hf_pdd.runner.compare import markdown_table
 
 from .markdown import write_page
-from .plan import PEERS, WITH_PEERS, Result, best_candidate, candidates, our_cost, runs_of
+from .plan import PEERS, WITH_PEERS, Result, best_candidate, candidates, cost_of, our_cost, runs_of
 from .workloads import WORKLOADS
 
-PLOTTED = "fashion"
 NAMES = {
     "full": "Full run",
     "default": "PDD, default rule",
@@ -24,23 +20,24 @@ NAMES = {
     "paper": "Paper's rule",
 }
 KEY = """
-Scores are on the test split, in percent. Differences are paired by seed, ± one standard error. "Fewer" divides the
-full run's datapoints by the row's. Runs are in bf16 on a processor that has it, so CPU seconds compare only within one
-precision. They are rough, since other jobs shared the machine: [overhead.md](overhead.md) has times from an idle one.
-CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
+Scores are in percent. Differences are paired by seed, ± one standard error where there are several seeds.
+"Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
+divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
+jobs shared the machine. CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
 
-def difference(runs: list[Result], others: list[Result]) -> str:
-    by_seed = {run["seed"]: run["test"]["score"] for run in others}
-    gaps = [run["test"]["score"] - by_seed[run["seed"]] for run in runs if run["seed"] in by_seed]
+def difference(runs: list[Result], others: list[Result], *splits: str) -> str:
+    by_seed = {run["seed"]: run for run in others}
+    pairs = [(run, by_seed[run["seed"]]) for run in runs if run["seed"] in by_seed]
+    gaps = [fmean(run[split]["score"] - other[split]["score"] for split in splits) for run, other in pairs]
     if runs is others or not gaps:
         return ""
     return f"{fmean(gaps):+.2f}" + (f" ± {stdev(gaps) / len(gaps) ** 0.5:.2f}" if len(gaps) > 1 else "")
 
 
 def mean(runs: list[Result], name: str) -> float:
-    return fmean((run | run["test"])[name] for run in runs)
+    return fmean((run | run["test"] | {"cost": cost_of(run)})[name] for run in runs)
 
 
 def label(method: str, settings: dict[str, float]) -> str:
@@ -69,73 +66,49 @@ def section(results: list[Result], workload: str) -> str:
     extras = (
         {"Worst recall": ("worst_recall", 1), "Log loss": ("log_loss", 4)} if "log_loss" in full[0]["test"] else {}
     )
-    header = ["Method", "Seeds", spec.measure[0].upper() + spec.measure[1:], "− full run", "− default", *extras]
+    header = ["Method", "Seeds", "Validation", "Test", "Test − full", "Both − full", "Both − default", *extras]
     rows = [
         [
             name,
             str(len(runs)),
+            f"{fmean(run['validation']['score'] for run in runs):.2f}",
             f"{mean(runs, 'score'):.2f}",
-            difference(runs, full),
-            difference(runs, ours),
+            difference(runs, full, "test"),
+            *(difference(runs, others, "validation", "test") for others in (full, ours)),
             *(f"{mean(runs, key):.{digits}f}" for key, digits in extras.values()),
-            f"{mean(runs, 'datapoints'):,.0f}",
-            f"{mean(full, 'datapoints') / mean(runs, 'datapoints'):.2f}×",
+            *(f"{mean(runs, key):,.0f}" for key in ("datapoints", "screened")),
+            f"{mean(full, 'cost') / mean(runs, 'cost'):.2f}×",
             f"{mean(runs, 'cpu_seconds'):.0f}",
-            ", ".join(sorted({run["precision"] for run in runs})),
         ]
         for name, runs in found.items()
     ]
-    table = markdown_table([*header, "Datapoints", "Fewer", "CPU s", "Precision"], rows)
-    matches = f"\n{matching(results, workload)}" if workload == PLOTTED and ours else ""
-    return f"## {spec.title}\n\n`{workload}`: {spec.epochs} epochs.\n\n{table}{matches}"
+    table = markdown_table([*header, "Datapoints", "Screened", "Cheaper", "CPU s"], rows)
+    precisions = " and ".join(sorted({run["precision"] for runs in found.values() for run in runs}))
+    epochs = f"{spec.epochs} epoch{'s' * (spec.epochs > 1)}"
+    return f"## {spec.title}\n\n`{workload}`: {spec.measure}, {epochs}, {precisions}.\n\n{table}"
 
 
-def curve(results: list[Result], workload: str, method: str) -> list[tuple[float, float]]:
-    """A method's mean datapoints and score in each of its arms, the cheapest first."""
-    own = (runs for runs in arms(results, workload).values() if runs[0]["method"] == method)
-    return sorted((mean(runs, "datapoints"), mean(runs, "score")) for runs in own)
-
-
-def cost_to_reach(points: list[tuple[float, float]], score: float) -> float | None:
-    """Where the line through `points` first reaches `score`."""
-    for before, (cost, reached) in zip([None, *points], points, strict=False):
-        if reached >= score:
-            return cost if before is None else float(np.interp(score, (before[1], reached), (before[0], cost)))
-    return None
-
-
-def matching(results: list[Result], workload: str) -> str:
-    ours, rows = runs_of(results, workload, "default"), []
-    for method in ("control", *PEERS, "paper"):
-        if points := curve(results, workload, method):
-            cost = cost_to_reach(points, mean(ours, "score"))
-            over, cost = ("", cost) if cost else ("over ", points[-1][0])
-            rows.append(
-                [NAMES[method], f"{over}{round(cost, -4):,.0f}", f"{over}{cost / mean(ours, 'datapoints'):.1f}×"]
-            )
-    table = markdown_table(["Method", "Datapoints", "Of the default's"], rows)
-    return f"What each needs to match the default's score, read off straight lines between its rows above:\n\n{table}"
-
-
-def draw(results: list[Result], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    full, axes = runs_of(results, PLOTTED, "full"), figure.subplots()
-    axes.axhline(mean(full, "score"), color="black", linewidth=0.8, linestyle=":", label=NAMES["full"])
-    for method in list(NAMES)[1:]:
-        if points := [(100 * x / mean(full, "datapoints"), y) for x, y in curve(results, PLOTTED, method)]:
-            axes.plot(
-                *zip(*points, strict=True), "o-", label=NAMES[method], linewidth=2.5 if method == "default" else 1
-            )
-    axes.set(xlabel="Datapoints, % of a full run", ylabel="Test accuracy, %", title="Fashion-MNIST", xlim=(0, 100))
-    # The paper's rule can fall many points, which would flatten the rest.
-    axes.set_ylim(mean(full, "score") - 2.5, mean(full, "score") + 0.4)
-    axes.legend(loc="lower right")
-    axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=110)
+def wall_clock(results: list[Result]) -> str:
+    idle = {(run["workload"], run["seed"], run["method"]): run for run in results if run.get("idle")}
+    pairs = [
+        (idle[(*key[:2], "full")], run)
+        for key, run in idle.items()
+        if key[2] == "default" and (*key[:2], "full") in idle
+    ]
+    rows = [
+        [
+            WORKLOADS[ours["workload"]].title,
+            str(ours["threads"]),
+            *(f"{run['wall_seconds']:.0f}" for run in (full, ours)),
+            f"{full['wall_seconds'] / ours['wall_seconds']:.2f}×",
+        ]
+        for full, ours in pairs
+    ]
+    table = markdown_table(["Workload", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
+    return f"## Wall-clock time\n\nOne seed each, run with `--idle` on an otherwise idle machine.\n\n{table}"
 
 
 def write(results: list[Result], path: Path) -> None:
-    measured = [workload for workload in WORKLOADS if runs_of(results, workload, "full")]
-    write_page(path, "The rules, side by side", KEY, *(section(results, workload) for workload in measured))
-    if PLOTTED in measured:
-        draw(results, path.with_suffix(".png"))
+    measured = [w for w in WORKLOADS if runs_of(results, w, "full") and runs_of(results, w, "default")]
+    sections = (section(results, workload) for workload in measured)
+    write_page(path, "The rules, side by side", KEY, wall_clock(results), *sections)

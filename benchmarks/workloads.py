@@ -196,7 +196,10 @@ def _ordinary_script(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> 
     names = sorted(set(tables[0]["label"]))
 
     def encode(rows: dict[str, list]) -> dict[str, list]:
-        return {**tokenizer(rows["text"], truncation=True, max_length=128), "label": [*map(names.index, rows["label"])]}
+        return {
+            **tokenizer(rows["text"], truncation=True, max_length=128),
+            "label": [*map(names.index, rows["label"])],
+        }
 
     rows, test = (
         datasets.Dataset.from_dict(table.to_dict("list")).map(encode, batched=True, remove_columns=["text", "label"])

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import PDDConfig
+    from .engine.engine import Engine
     from .selection.history import History, RoundRecord
     from .selection.rule import Observations, Rule, Selection
     from .trainer import PDDTrainer
 
-__all__ = ["History", "Observations", "PDDConfig", "PDDTrainer", "RoundRecord", "Rule", "Selection"]
+__all__ = ["Engine", "History", "Observations", "PDDConfig", "PDDTrainer", "RoundRecord", "Rule", "Selection"]
 
 # Lazy, so that the rules and the command line load without torch.
 _MODULES = {
+    "Engine": "engine.engine",
     "History": "selection.history",
     "Observations": "selection.rule",
     "PDDConfig": "config",

@@ -9,7 +9,7 @@ import numpy as np
 
 from .selection.adaptive import AdaptiveRule
 from .selection.paper import PaperRule
-from .selection.rule import KeepAll, Rule
+from .selection.rule import KeepAll, Rule, WindowRule
 from .selection.scores import METRICS
 
 RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "paper": PaperRule, "none": KeepAll}
@@ -27,16 +27,29 @@ def _setting(help: str, default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class PDDConfig:
-    """How `PDDTrainer` chooses rows. A field left at `None` takes the rule's own default: see docs/settings.md."""
+    """How rows are chosen. A field left at `None` takes the rule's own default: see docs/settings.md.
+
+    Args:
+        rule: `"adaptive"`, `"paper"`, `"none"` to only observe, or an instance of your own `Rule`.
+        threshold: The score that a class must pass before any of its rows is dropped.
+        residue: The least share of a learned class that is still trained on.
+        swapout_rounds: For the paper's rule, rounds between fresh draws of the residue; 0 keeps the first.
+        warmup_rounds: Rounds on all rows before the rule acts. The paper's rule takes one more.
+        metric: The per-class score: `"f1"`, `"precision"`, `"recall"`, an `evaluate` module or a function.
+        budget: The most to spend, as a share of a full run's datapoints. A screened row counts a third.
+        task: `"single_label"`, `"multi_label"`, `"token"` or `"segmentation"`. Inferred by default.
+        screen: Whether rows get a forward pass before the decision: `None` where that pays, else always or never.
+    """
 
     rule: str | Rule = _setting("adaptive, paper, or none to only observe.", "adaptive")
     threshold: float | None = _setting("The score above which a class counts as learned.")
     residue: float | None = _setting("The share of a learned class that stays in each round.")
     swapout_rounds: int | None = _setting("Rounds between fresh draws of the residue; 0 keeps the first.")
-    warmup_rounds: int | None = _setting("Extra rounds on all rows before the rule first acts.")
+    warmup_rounds: int | None = _setting("Rounds on all rows before the rule first acts.")
     metric: str | Callable[..., Any] | Any | None = _setting("The per-class score: f1, precision or recall.")
-    budget: float | None = _setting("Spend at most this share of a full run's datapoints.")
+    budget: float | None = _setting("Spend at most this share of a full run. A screened row counts a third.")
     task: str | None = _setting(f"One of {', '.join(TASKS)}. Recognised from the model by default.")
+    screen: bool | None = _setting("Give rows a forward pass before deciding on them. By default, where that pays.")
 
     @classmethod
     def paper(cls, **settings: Any) -> "PDDConfig":
@@ -57,6 +70,10 @@ class PDDConfig:
             )
         if self.budget is not None and isinstance(self.build_rule(), PaperRule):
             raise ValueError("The paper's rule decides its own cost and its own stop. Remove budget, or the rule.")
+        if not isinstance(self.screen, bool | None):
+            raise ValueError(f"screen must be True, False or None, not {self.screen!r}.")
+        if self.screen and not isinstance(self.build_rule(), WindowRule):
+            raise ValueError(f"The rule {self.rule_name!r} never screens. Remove screen, or use the default rule.")
         if not (self.metric in (None, *METRICS) or callable(self.metric) or hasattr(self.metric, "compute")):
             raise ValueError(f"metric must be one of {METRICS}, an evaluate module or a function: {self.metric!r}.")
         if self.task not in (None, *TASKS):
@@ -73,6 +90,8 @@ class PDDConfig:
         """Every setting in force, as JSON values. A checkpoint resumes only under the same ones."""
         rule, metric = self.build_rule(), self.metric or METRICS[0]
         values = {name: getattr(rule, name) for name in _fields_of(type(rule))} | {"budget": self.budget}
+        if isinstance(rule, WindowRule):
+            values["screen"] = self.screen
         plain = {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
         return {
             **{name: value for name, value in plain.items() if isinstance(value, int | float | str | None)},

@@ -1,11 +1,21 @@
 """Tiny models and data sets that the tests share."""
 
+from functools import partial
+
 import numpy as np
 import torch
+from accelerate import Accelerator
 from torch import nn
-from transformers import TrainerCallback, TrainingArguments
+from torch.utils.data import DataLoader
+from transformers import (
+    TrainerCallback,
+    TrainingArguments,
+    default_data_collator,
+    get_linear_schedule_with_warmup,
+    set_seed,
+)
 
-from hf_pdd import PDDConfig, PDDTrainer, Rule, Selection
+from hf_pdd import Engine, PDDConfig, PDDTrainer, Rule, Selection
 
 
 def blobs(rows=120, classes=3, spread=0.6, seed=0):
@@ -62,8 +72,12 @@ def trained(*args, **kwargs):
     return trainer
 
 
+def flat(model):
+    return torch.cat([value.detach().float().flatten() for value in model.state_dict().values()])
+
+
 def weights_of(trainer):
-    return torch.cat([value.detach().float().flatten() for value in trainer.model.state_dict().values()])
+    return flat(trainer.model)
 
 
 def same_weights(one, other):
@@ -95,6 +109,69 @@ class Spy(TrainerCallback):
 
     def logits(self, index):
         return torch.cat([logits for _, logits in self.rounds[index]])
+
+
+INTERVALS = {
+    "warmup_steps": 7,
+    "logging_steps": 4,
+    "eval_strategy": "steps",
+    "eval_steps": 9,
+    "eval_delay": 12,
+    "save_strategy": "steps",
+    "save_steps": 11,
+}
+
+
+class Events(TrainerCallback):
+    """Notes every event that a callback gets, with the step, the epoch and the learning rate."""
+
+    def __init__(self, trainer):
+        self.seen = []
+        for event in (name for name in vars(TrainerCallback) if name.startswith("on_")):
+            setattr(self, event, partial(self._note, event))
+        trainer.add_callback(self)
+
+    def _note(self, event, args, state, control, optimizer, **kwargs):
+        rate = optimizer.param_groups[0]["lr"]
+        self.seen.append([event, state.global_step, state.max_steps, round(state.epoch, 9), rate])
+
+
+def trainer_and_loop(folder, config, accumulation, distributed=False):
+    """A trained PDDTrainer, and the model that a plain loop trains in the same way."""
+    data, settings = blobs(1000, spread=0.5), {"ddp_backend": "gloo"} if distributed else {}
+    settings |= {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": accumulation}
+    trainer = trained(
+        folder, config, model=Net(dropout=0.1), data=data, num_train_epochs=3, optim="adamw_torch", **settings
+    )
+
+    model, loader = Net(dropout=0.1), DataLoader(data, 16, collate_fn=default_data_collator)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05, weight_decay=0)
+    scheduler = get_linear_schedule_with_warmup(optimizer, 0, trainer.state.max_steps)
+    accelerator = Accelerator(cpu=True) if distributed else None
+    if accelerator:
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    set_seed(42)
+    engine = Engine(
+        model,
+        loader,
+        lambda model, batch: model(**batch)["loss"],
+        3,
+        config,
+        accumulation=accumulation,
+        seed=42,
+        accelerator=accelerator,
+    )
+    for _ in range(3):
+        for step in engine.steps():
+            for batch in step:
+                engine.backward(batch)
+            if step:
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+                engine.step(optimizer)
+                optimizer.zero_grad()
+            scheduler.step()
+    assert engine.history.datapoints == trainer.pdd_history.datapoints < 0.8 * 3000
+    return trainer, model
 
 
 class Scripted(Rule):

@@ -115,7 +115,7 @@ def _results(state: Any, loads_best: bool) -> tuple[dict[str, float], int | None
     """What was measured on the very weights in memory, and their step if they are the best checkpoint's."""
     log, step = state.log_history, state.global_step
     # Trainer logs its summary, then loads the best weights: later evaluations saw those.
-    ends = [i for i, entry in enumerate(log) if "train_runtime" in entry and entry.get("step") == step]
+    ends = [i for i, entry in enumerate(log) if "total_flos" in entry and entry.get("step") == step]
     best = ends and loads_best and state.best_model_checkpoint
     best_step = int(best.rpartition("-")[2]) if best else None
     end = ends[-1] if ends else len(log)

@@ -24,10 +24,12 @@ THINNED_BELOW = 0.9
 
 
 def draw_run(history: History, folder: Path) -> list[Path]:
-    """Write the three figures of one run."""
+    """Write the figures of one run: its cost and, if it has classes, two of those."""
     with rc_context(_STYLE):
-        figures = (datapoints_figure({"PDD": history}), scores_figure(history), share_figure(history))
-        return [_save(figure, folder / name) for figure, name in zip(figures, FIGURE_NAMES, strict=True)]
+        figures = [datapoints_figure({"PDD": history})]
+        if any(history.class_sizes):
+            figures += [scores_figure(history), share_figure(history)]
+        return [_save(figure, folder / name) for figure, name in zip(figures, FIGURE_NAMES, strict=False)]
 
 
 def draw_comparison(histories: Mapping[str, History], path: Path) -> Path:
@@ -57,8 +59,9 @@ def _number_rounds(axes: Axes) -> None:
 
 
 def datapoints_figure(histories: Mapping[str, History]) -> Figure:
-    """Datapoints in each round, under the level line of a full run."""
-    figure, axes = _axes("Datapoints by round", 3.8)
+    """The cost of each round, under the level line of a full run."""
+    screened = ", a screened row counting a third" if any(h.screened for h in histories.values()) else ""
+    figure, axes = _axes(f"Datapoints by round{screened}", 3.8)
     lines, labels = [], []
     for per_round, total in dict.fromkeys((h.round_datapoints, h.full_datapoints) for h in histories.values()):
         full = np.diff(np.r_[np.arange(0, total, max(per_round, 1)), total])
@@ -66,11 +69,11 @@ def datapoints_figure(histories: Mapping[str, History]) -> Figure:
         lines.append(axes.stairs(full, edges, baseline=None, color=_GREY, linestyle="--", linewidth=1.5, zorder=3))
         labels.append(f"Full run: {total:,}")
     for index, (name, history) in enumerate(histories.items()):
-        spent = [record.datapoints for record in history]
+        spent = [record.cost for record in history]
         edges = np.arange(len(spent) + 1) + history[0].round - 0.5
         color = f"C{index}" if index else _BLUE
         lines.append(axes.stairs(spent, edges, color=color, linewidth=2))
-        labels.append(f"{summary.one_line(name, 30)}: {history.datapoints:,}{'' if history.finished else ' so far'}")
+        labels.append(f"{summary.one_line(name, 30)}: {history.cost:,.0f}{'' if history.finished else ' so far'}")
         if len(histories) == 1:
             axes.stairs(spent, edges, color=color, fill=True, alpha=0.2)
     _number_rounds(axes)

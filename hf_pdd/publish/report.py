@@ -53,7 +53,8 @@ def describe(name: str, history: History, classes: int) -> str:
         [
             str(record.round),
             f"{record.datapoints:,}",
-            f"{record.datapoints / max(history.round_datapoints, 1):.0%}",
+            *([f"{record.screened:,}"] if history.screened else []),
+            f"{record.cost / max(history.round_datapoints, 1):.0%}",
             "-" if record.loss is None else f"{record.loss:.4f}",
             f"{np.take(record.scores, order).mean():.3f}" if len(order) else "-",
             f"{len(record.learned_classes)}/{len(order)}",
@@ -65,11 +66,12 @@ def describe(name: str, history: History, classes: int) -> str:
         [summary.one_line(history.class_names[c], 28), *(f"{r.scores[c]:.2f}" for r in records), f"{kept[c]:.0%}"]
         for c in order[:classes]
     ]
+    screened = ["Screened"] if history.screened else []
     part = f" ({classes} of {len(order):,}; --classes shows more)" if classes < len(order) else ""
     return "\n\n".join(
         [
             f"{head}\n  {summary.cost_sentence(history)}",
-            _table(["Round", "Datapoints", "Share", "Loss", f"Mean {score}", "Learned"], rounds),
+            _table(["Round", "Datapoints", *screened, "Share", "Loss", f"Mean {score}", "Learned"], rounds),
             f"{score} by round on the training rows, hardest class first{part}",
             _table(["Class", *(str(record.round) for record in records), "Kept"], by_class),
         ]
@@ -124,15 +126,17 @@ def compare(histories: Mapping[str, History]) -> str:
     """One line a run, with its evaluation if it saved one in `all_results.json`."""
     results = {name: _evaluation(name) for name in histories}
     metrics = list(dict.fromkeys(key for found in results.values() for key in found))
+    screened = ["Screened"] if any(history.screened for history in histories.values()) else []
     rows = [
         [
             summary.one_line(name, 60) + ("" if history.finished else " (unfinished)"),
             summary.one_line(summary.rule_name(history), 30),
             str(len(history)),
             f"{history.datapoints:,}",
+            *(f"{history.screened:,}" for _ in screened),
             f"{summary.share_spent(history):.1%}",
             *(f"{results[name][key]:.4f}" if key in results[name] else "-" for key in metrics),
         ]
         for name, history in histories.items()
     ]
-    return _table(["Run", "Rule", "Rounds", "Datapoints", "Of a full run", *metrics], rows)
+    return _table(["Run", "Rule", "Rounds", "Datapoints", *screened, "Of a full run", *metrics], rows)

@@ -25,7 +25,7 @@ def baseline_datapoints(history: History) -> int:
 
 
 def share_spent(history: History) -> float:
-    return history.datapoints / max(baseline_datapoints(history), 1)
+    return history.cost / max(baseline_datapoints(history), 1)
 
 
 def cost_sentence(history: History) -> str:
@@ -33,8 +33,9 @@ def cost_sentence(history: History) -> str:
     share = share_spent(history)
     saving = f", {1 / share:.2f}× fewer" if 0 < share < 0.995 else ""
     against = "in a full run" if history.finished else "in a full run up to the same round"
+    screened = f" and {history.screened:,} screened rows, which count a third each," if history.screened else ""
     return (
-        f"{history.datapoints:,} datapoints in {rounds}, against {baseline_datapoints(history):,} {against} "
+        f"{history.datapoints:,} datapoints{screened} in {rounds}, against {baseline_datapoints(history):,} {against} "
         f"({share:.1%}{saving})"
     )
 

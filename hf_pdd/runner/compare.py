@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..config import PDDConfig
+from ..selection.history import SCREEN_COST
 from . import output
 from .run import Run
 from .settings import Settings
@@ -34,7 +35,11 @@ def without_pdd(settings: Settings) -> Settings:
     return settings.but(**{field.name: None for field in fields(PDDConfig)} | plain)
 
 
-def control_of(full: Settings, full_results: Results, datapoints: int) -> Settings:
+def cost_of(results: Results) -> float:
+    return results["datapoints"] + SCREEN_COST * results.get("pdd_screened", 0)
+
+
+def control_of(full: Settings, full_results: Results, datapoints: float) -> Settings:
     """The full run's settings, with its whole schedule squeezed into `datapoints`."""
     share = datapoints / full_results["datapoints"]
     changes: dict[str, Any] = {"max_steps": math.ceil(share * full_results["steps"])}
@@ -53,7 +58,7 @@ def compare_arms(settings: Settings, workload: Workload, seeds: Sequence[int]) -
         arms = {arm: settings.but(seed=seed, output_dir=str(settings.output_dir / f"{arm}-{seed}")) for arm in ARMS}
         pdd = run_once(arms["pdd"], workload)
         full = run_once(without_pdd(arms["full"]), workload, plain=True)
-        control = run_once(control_of(without_pdd(arms["control"]), full, pdd["datapoints"]), workload, plain=True)
+        control = run_once(control_of(without_pdd(arms["control"]), full, cost_of(pdd)), workload, plain=True)
         for arm, result in (("full", full), ("control", control), ("pdd", pdd)):
             results[arm].append(result)
     return results
@@ -68,11 +73,12 @@ def comparison_table(results: dict[str, list[Results]]) -> str:
         accuracy = f"{100 * mean(arm, 'eval_accuracy'):.2f}%"
         if len(runs) > 1:
             accuracy += f" ± {100 * statistics.stdev(run['eval_accuracy'] for run in runs):.2f}"
-        share = mean(arm, "datapoints") / mean("full", "datapoints")
+        share = statistics.fmean(map(cost_of, runs)) / mean("full", "datapoints")
+        screened = f"{statistics.fmean(run.get('pdd_screened', 0) for run in runs):,.0f}"
         # A resumed run knows only the time since it resumed.
         time = "interrupted" if any(run["resumed"] for run in runs) else f"{mean(arm, 'train_runtime'):,.1f} s"
-        rows.append([ARMS[arm], accuracy, f"{mean(arm, 'datapoints'):,.0f}", f"{share:.0%}", time])
-    return markdown_table(["Run", "Accuracy", "Datapoints", "Of a full run", "Time"], rows)
+        rows.append([ARMS[arm], accuracy, f"{mean(arm, 'datapoints'):,.0f}", screened, f"{share:.0%}", time])
+    return markdown_table(["Run", "Accuracy", "Datapoints", "Screened", "Of a full run", "Time"], rows)
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

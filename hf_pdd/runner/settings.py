@@ -88,8 +88,16 @@ class Settings:
                 values.setdefault("ddp_backend", "gloo")
         elif torch.cuda.is_available() and not (launcher_chose or values.keys() & {"bf16", "fp16"}):
             values["bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"] = True
+        if on_cuda := not values["use_cpu"] and torch.cuda.is_available():
+            values.setdefault("accelerator_config", {"non_blocking": True})
 
         args = TrainingArguments(**values)
+        if args.n_gpu > 1:
+            # Trainer would fall back to DataParallel, which skips mixed precision and compilation.
+            logger.warning(f"Using one of the {args.n_gpu} GPUs. To use all, start this with `accelerate launch`.")
+            args._n_gpu = 1
+        if on_cuda and not args.full_determinism:
+            torch.backends.cudnn.benchmark = True
         if base := self.options.base_batch_size:
             args.learning_rate *= global_batch_size(args) / base
             if args.should_log:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..loop.labels import label_digest
+from ..introspect.labels import label_digest
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,36 @@
-"""The default rule: a class's score sets how much of it stays, and doubt picks the rows. See docs/rules.md."""
+"""The default rule: importance sampling under a limit on gradient noise, steered by class scores (docs/rules.md)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from .groups import ranks_within
-from .rule import Observations, Rule, Selection
+from .rule import Candidates, Observations, Selection, WindowRule
 
-# However well a class does, it gets this many more passes over the run, and this many rows in each round.
-_LEAST_PASSES = 1.4
-_LEAST_ROWS = 16
-_BOUNDARY_DOUBT = 0.5
+Memory = dict[str, np.ndarray]
+
+# How much sampling may add to the gradient's variance: see `_noise_limits`.
+_NOISE_RATE = 0.03
+_MOST_NOISE = 0.6
+# A gradient this far below the largest that the run has averaged is negligible, whatever the other rows have.
+_NEGLIGIBLE = 0.03
+_SMALL_CLASS = 16  # rows
+_LEAST_PROBABILITY = 0.01  # bounds the weights when residue is 0
 _DOUBT_BANDS = 0.15, 0.45
-_STEEPEST = 3.0
-_HALVINGS = 10
-_LEAST_WEIGHTED_SHARE = 0.01  # bounds the weights when residue is 0
+
+# Difficulty is binned by octave, with one more bin for rows that have no value yet.
+_LEVELS = 2.0 ** np.arange(-12, 15)
+_EDGES = _LEVELS[1:] / 2**0.5
+_UNKNOWN = len(_LEVELS)
+# Each bin's forecast rests on about this many of its latest rows, and on a prior worth a few.
+_FORECAST_ROWS = 512
+_PRIOR_UNCHANGED, _PRIOR_ANY = 4.0, 0.5
 
 
 @dataclass(frozen=True)
-class AdaptiveRule(Rule):
-    """Thin each class as its errors fall, and train on each row about as often as the model doubts it."""
+class AdaptiveRule(WindowRule):
+    """Keep a row with a probability in proportion to the gradient that it is expected to give."""
 
     threshold: float = 0.67
     residue: float = 0.03
@@ -29,71 +40,179 @@ class AdaptiveRule(Rule):
 
     @property
     def full_rounds(self) -> int:
-        return self.warmup_rounds + 1
+        return self.warmup_rounds
 
     def select(self, seen: Observations) -> Selection:
-        class_shares = self._class_shares(seen)
-        if seen.round < self.full_rounds:
-            return Selection(_spread(seen, np.arange(seen.num_rows)))
-        shares = turns = self._row_shares(seen, class_shares)
-        if seen.allowance is not None and shares.mean() > seen.allowance:
-            # All rows with a reading wait longer alike. Giving up the easy ones first leaves too hard a mix.
-            turns = np.where(np.isnan(seen.losses), shares, shares * (seen.allowance / shares.mean()))
+        bands = np.digitize(seen.doubts, _DOUBT_BANDS)
+        order = _stratified(_classes(seen.members, seen.num_rows) * (len(_DOUBT_BANDS) + 1) + bands, seen.rng)
+        return Selection(order, learned_classes=np.flatnonzero(seen.scores > self.threshold))
 
-        # Rows save up their shares and go in at each whole one: no row waits long by bad luck.
-        credit = seen.memory["credit"] if "credit" in seen.memory else seen.rng.random(seen.num_rows, np.float32)
-        credit = credit + turns
-        due = credit >= 1
-        due[credit.argmax()] = True  # an empty round would end the run
-        seen.memory["credit"] = np.maximum(credit - due, 0).astype(np.float16)
+    def update(
+        self, memory: Memory, num_rows: int, rows: np.ndarray, difficulty: np.ndarray, fresh: np.ndarray
+    ) -> None:
+        if "transitions" not in memory:
+            memory.setdefault("difficulty", np.full(num_rows, np.nan, np.float16))
+            memory.setdefault("credit", np.random.default_rng(0).random(num_rows, np.float32).astype(np.float16))
+            memory.update(transitions=np.zeros((_UNKNOWN + 1, _UNKNOWN), np.float32), peak=np.zeros(()))
+        old, new = memory["difficulty"][rows].astype(np.float32), np.minimum(difficulty, _LEVELS[-1])
+        if (paired := ~fresh & ~np.isnan(new)).any():
+            transitions = memory["transitions"]
+            pairs = _bins(old[paired]) * _UNKNOWN + _bins(new[paired])
+            counts = np.bincount(pairs, minlength=transitions.size).reshape(transitions.shape)
+            transitions *= np.exp(-counts.sum(1, keepdims=True) / _FORECAST_ROWS)
+            transitions += counts
+            memory["peak"] = np.maximum(memory["peak"], new[paired].mean(dtype=np.float64))[...]
+        # Augmentation and dropout make one value noisy. After a large fall, though, the old one is just out of date.
+        averaged = new > old / 4
+        memory["difficulty"][rows] = np.where(averaged & (new < old), (old + new) / 2, new)
 
-        rows = _spread(seen, np.flatnonzero(due))
-        # A row stands for those left out, for as long as it is as easy as they are.
-        weights = 1 / np.maximum(shares[rows], _LEAST_WEIGHTED_SHARE)
-        return Selection(rows, weights, np.flatnonzero(seen.scores > self.threshold))
+    def worth_screening(self, window: Candidates, cost: float) -> np.ndarray:
+        floors = self._floors(window)
+        if not (thinnable := floors < 1).any():
+            return thinnable
+        bins, forecast = _bins(window.memory["difficulty"][window.rows]), _forecast(window.memory)
+        limit = self._noise_limits(window, (forecast @ _LEVELS)[bins])[thinnable].mean()
+        # The scale that the noise limit would give if every row's present difficulty were known.
+        expected = np.bincount(bins[thinnable], minlength=len(forecast)) @ forecast
+        scale = self._scale(window, _LEVELS, expected, limit, self._least)
 
-    def _class_shares(self, seen: Observations) -> np.ndarray:
-        """The share of each class to keep: all of it up to the threshold, then in step with its odds of an error."""
-        errors = np.clip(1 - seen.scores, 0, 1)
-        # Scores lag behind a model that is learning fast, so carry on half of the last round's improvement.
-        now = np.array(errors[seen.class_sizes > 0].sum())
-        before, seen.memory["errors"] = seen.memory.get("errors", now), now
-        expected = errors * np.sqrt(now / before) if now < before else errors
+        def price(difficulty: np.ndarray) -> np.ndarray:
+            """A row's training cost, plus the noise that it adds, at the rate at which the limit trades the two."""
+            keep = np.clip(difficulty / scale, self._least, 1)
+            return keep + (difficulty / scale) ** 2 * (1 / keep - 1)
 
-        odds = expected * self.threshold / np.maximum((1 - expected) * (1 - self.threshold), 1e-9)
-        # A rare class gets as many rows as an average one: a good score on so few says little about unseen ones.
-        sizes = np.maximum(seen.class_sizes, 1)
-        average = seen.class_sizes.sum() / max(np.count_nonzero(seen.class_sizes), 1)
-        least = np.maximum(np.maximum(sizes, average) * _LEAST_PASSES / seen.rounds, _LEAST_ROWS) / sizes
-        return np.where(expected >= 1 - self.threshold, 1, np.minimum(least + odds, 1))
+        # Between the mean and the root mean square: fading weights cut off part of the tail.
+        unscreened = np.append(price((forecast[:-1] @ _LEVELS**1.5) ** (1 / 1.5)), 1)
+        gain = (unscreened - forecast @ price(_LEVELS))[bins]
+        # An unseen row may turn out to be of a class that is kept whole.
+        gain[~window.seen] *= np.average(self._class_floors(window) < 1, weights=window.class_sizes)
+        return thinnable & (gain > cost) & ((bins != _UNKNOWN) | ~window.seen)
 
-    def _row_shares(self, seen: Observations, class_shares: np.ndarray) -> np.ndarray:
-        """Each row's doubt, raised to the power that gives its class the right share in all."""
-        rows, classes = seen.members
-        log_doubts = np.log(np.clip(seen.doubts / _BOUNDARY_DOUBT, 1e-4, 1))
+    def keep_probabilities(self, window: Candidates) -> np.ndarray:
+        floors, keep = self._floors(window), np.ones(len(window.rows))
+        if (floors == 1).all():
+            return keep
+        last = window.memory["difficulty"][window.rows].astype(np.float64)
+        known = ~np.isnan(last)
+        difficulty = np.where(window.fresh & known, last, (_forecast(window.memory) @ _LEVELS)[_bins(last)])
+        # Rows that are kept whole stay out of the limit, or their large gradients would excuse any noise in the rest.
+        if (free := (floors < 1) & known).any():
+            limits, floors = self._noise_limits(window, difficulty)[free], floors[free]
+            # A class with a tighter limit counts as that much harder.
+            shares = limits / limits.max()
+            sizes = np.maximum(difficulty[free], _LEVELS[0]) / np.sqrt(shares)
+            keep[free] = np.clip(sizes / self._scale(window, sizes, shares, limits, floors), floors, 1)
+        return keep
 
-        def shares(log_doubts: np.ndarray, powers: np.ndarray) -> np.ndarray:
-            return np.maximum(np.exp(log_doubts * powers), self.residue)
+    def sample(self, window: Candidates, keep: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, float]:
+        owners, memory = window.processes, window.memory
+        # Whole batches have room for a few more rows than were asked for. A budget has room for fewer.
+        room = _bisect(
+            lambda factors: np.bincount(owners, np.minimum(keep * factors[owners], 1)) <= count, owners.max() + 1
+        )
+        turns = np.minimum(keep * room[owners], 1)
+        keep = np.maximum(keep, turns)
+        # Systematic sampling: a row is due when its probabilities add up to 1, so none waits long by bad luck.
+        credit = turns + (memory["credit"][window.rows] if memory else window.rng.random(len(keep)))
+        ranked = np.argsort(-(credit + 2 * (turns == 1) + 4 * ~window.seen), kind="stable")
+        chosen = ranked[ranks_within(owners[ranked]) < count]
+        if memory:
+            credit[chosen] -= 1
+            memory["credit"][window.rows] = np.clip(credit, -0.5, 1.5)
+        strata = _classes(window.members, len(keep))[chosen] * 2 + (keep[chosen] == 1)
+        chosen = chosen[_stratified(strata, window.rng)]
+        return chosen, 1 / keep[chosen], 1 / keep.mean()
 
-        wanted, of_members = class_shares * seen.class_sizes, log_doubts[rows]
-        powers = np.zeros(len(wanted), np.float32)
-        for halving in range(1, _HALVINGS + 1):
-            steeper = powers + _STEEPEST / 2**halving
-            kept = np.bincount(classes, shares(of_members, steeper[classes]), len(wanted))
-            powers = np.where(kept > wanted, steeper, powers)
+    @property
+    def _least(self) -> float:
+        return max(self.residue, _LEAST_PROBABILITY)
 
-        # A row with several classes follows the neediest; one with none goes by its doubt as it is.
-        by_row = np.ones(seen.num_rows, np.float32)
-        by_row[rows] = _STEEPEST
-        np.minimum.at(by_row, rows, powers[classes])
-        return shares(log_doubts, by_row)
+    def _scale(
+        self,
+        window: Candidates,
+        sizes: np.ndarray,
+        weights: np.ndarray,
+        limit: np.ndarray | float,
+        floors: np.ndarray | float,
+    ) -> float:
+        """The largest `s` for which keeping rows with probability `sizes / s` adds at most `limit` of the variance."""
+        energy = weights * sizes**2
+        allowed = np.sum(energy * limit)
+
+        def within_limit(scale: np.ndarray) -> np.ndarray:
+            return energy @ (1 / np.minimum(np.maximum(sizes / scale, floors), 1) - 1) <= allowed
+
+        # The hardest rows are always kept: thinning all alike is no better than a shorter run.
+        return max(min(_bisect(within_limit, 1)[0], sizes.max()), _NEGLIGIBLE * float(window.memory["peak"]))
+
+    def _class_floors(self, window: Candidates) -> np.ndarray:
+        """Each class's least keep probability: 1 until it is learned, and high if it is rare."""
+        sizes = np.maximum(window.class_sizes, 1)
+        average = window.class_sizes.sum() / max(np.count_nonzero(window.class_sizes), 1)
+        floors = np.maximum(self._least * np.maximum(average / sizes, 1) ** 1.5, (_SMALL_CLASS / sizes) ** 2)
+        return np.where(window.scores > self.threshold, np.minimum(floors, 1), 1)
+
+    def _floors(self, window: Candidates) -> np.ndarray:
+        """Each row's least keep probability. One with several classes follows the neediest."""
+        count, (positions, classes) = len(window.rows), window.members
+        learned = (window.scores > self.threshold) & (window.class_sizes > 0)
+        if window.round <= self.warmup_rounds or not learned.any() or "transitions" not in window.memory:
+            return np.ones(count)
+        floors = np.full(count, self._least)
+        np.maximum.at(floors, positions, self._class_floors(window)[classes])
+        return floors
+
+    def _noise_limits(self, window: Candidates, difficulty: np.ndarray) -> np.ndarray:
+        """For each row, the share of its variance that sampling may add.
+
+        Noise costs accuracy in step with the errors that are left, and costs less the more often a row comes round.
+        """
+        # Gradients that have not fallen from their peak show errors that no class score does, such as a second head's.
+        errors = np.maximum(1 - window.scores, difficulty.mean() / (3 * window.memory["peak"] + 1e-12) + 1e-6)
+        lead = np.maximum(window.scores - self.threshold, 0) / errors
+        by_class = np.minimum(_NOISE_RATE * window.rounds**0.5 * lead, _MOST_NOISE)
+        # A row with several classes follows the weakest, and one with none follows the average.
+        limits, (positions, classes) = (
+            np.full(len(difficulty), np.average(by_class, weights=window.class_sizes)),
+            window.members,
+        )
+        limits[positions] = np.inf
+        np.minimum.at(limits, positions, by_class[classes])
+        return limits
 
 
-def _spread(seen: Observations, rows: np.ndarray) -> np.ndarray:
-    """Shuffle `rows` so that each class's easy, middling and hard ones are spread evenly from start to end."""
-    classes = np.zeros(seen.num_rows, np.int32)
-    np.maximum.at(classes, *seen.members)
-    rows = seen.rng.permutation(rows)
-    groups = classes[rows] * (len(_DOUBT_BANDS) + 1) + np.digitize(seen.doubts[rows], _DOUBT_BANDS)
-    places = (ranks_within(groups) + seen.rng.random(len(rows))) / np.bincount(groups)[groups]
-    return rows[np.argsort(places)]
+def _bins(difficulty: np.ndarray) -> np.ndarray:
+    return np.where(np.isnan(difficulty), _UNKNOWN, np.searchsorted(_EDGES, difficulty))
+
+
+def _forecast(memory: Memory) -> np.ndarray:
+    """For each bin of a row's last difficulty, the distribution of its next.
+
+    Where old values predict badly, as under heavy augmentation, the bins look alike and little is dropped.
+    """
+    counts = memory["transitions"].astype(np.float64)
+    overall = counts.sum(0) + 1e-9
+    counts += _PRIOR_UNCHANGED * np.eye(*counts.shape) + _PRIOR_ANY * overall / overall.sum()
+    return counts / counts.sum(1, keepdims=True)
+
+
+def _bisect(holds: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
+    """The `count` largest values, from 2^-16 to 2^16, for which `holds` is true."""
+    values = np.full(count, 2.0**-16)
+    for halving in range(12):
+        larger = values * 2 ** (16 / 2**halving)
+        values = np.where(holds(larger), larger, values)
+    return values
+
+
+def _classes(members: tuple[np.ndarray, np.ndarray], count: int) -> np.ndarray:
+    classes = np.zeros(count, np.int32)
+    np.maximum.at(classes, *members)
+    return classes
+
+
+def _stratified(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A random order in which each stratum is spread evenly from start to end, which steadies the steps."""
+    order = rng.permutation(len(strata))
+    strata = strata[order]
+    return order[np.argsort((ranks_within(strata) + rng.random(len(order))) / np.bincount(strata)[strata])]

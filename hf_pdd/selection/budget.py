@@ -1,4 +1,4 @@
-"""Sharing a budget of datapoints among the rounds."""
+"""Sharing a budget among the rounds."""
 
 import numpy as np
 
@@ -6,18 +6,20 @@ import numpy as np
 _LATER_SHARE = 0.75
 
 
-def allowance(left: int, rounds_left: float, round_size: int, first: bool, unit: int) -> tuple[int, bool]:
-    """The most datapoints for the next round, a multiple of `unit`, and whether that round must be the last.
-
-    A last round stretches over what remains of the schedule, so the schedule always completes.
-    """
+def allowance(left: float, rounds_left: float, round_size: int, first: bool) -> float:
+    """What the next round may spend, of the `left` that remains for it and the later ones."""
     share = left / (1 + max(rounds_left - 1, 0) * _LATER_SHARE)
-    if first:
-        # A rule knows nothing of a row until it has seen it once.
-        share = max(share, min(round_size, left / 2))
-    rows = max(int(share) // unit * unit, unit)
-    last = rounds_left <= 1 or (first and left <= round_size) or left - min(rows, round_size) < unit
-    return (left // unit * unit if last else rows), last
+    # A rule knows nothing of a row until it has seen it once.
+    return max(share, min(round_size, left / 2)) if first else share
+
+
+def affordable(due: float, left: float, step_rows: int, unit: int, first: bool) -> int:
+    """Rows to train on now: `due` rounded to whole steps, within `left`, and a multiple of `unit`.
+
+    The run's `first` window gets a step if any is to be had, and its last one (`due >= left`) gets what remains.
+    """
+    rows = left if due >= left else min(max(round(due / step_rows), first) * step_rows, left)
+    return max(int(rows + 1e-6), 0) // unit * unit
 
 
 def ration(unseen: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

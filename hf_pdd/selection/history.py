@@ -11,7 +11,9 @@ import numpy as np
 from ..files import atomic_write
 
 HISTORY_NAME = "pdd_history.json"
-HISTORY_VERSION = 1
+HISTORY_VERSION = 2
+SCREEN_COST = 1 / 3
+"""What a screened row counts for, beside one that is trained on: a forward pass without the backward one."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class RoundRecord:
     """Distinct rows of each class that were trained on in this round."""
     loss: float | None
     """The mean over all rows of each one's latest loss; `None` if none is finite."""
+    screened: int = 0
+    """Rows sent through a forward pass only."""
+
+    @property
+    def cost(self) -> float:
+        """Datapoints, plus a third for each screened row."""
+        return self.datapoints + SCREEN_COST * self.screened
 
 
 @dataclass
@@ -69,8 +78,18 @@ class History(Sequence[RoundRecord]):
 
     @property
     def datapoints(self) -> int:
-        """Datapoints spent so far."""
+        """Rows trained on so far."""
         return self.earlier_datapoints + sum(record.datapoints for record in self.records)
+
+    @property
+    def screened(self) -> int:
+        """Rows screened so far."""
+        return sum(record.screened for record in self.records)
+
+    @property
+    def cost(self) -> float:
+        """Datapoints, plus a third for each screened row. Set this against `full_datapoints`."""
+        return self.datapoints + SCREEN_COST * self.screened
 
     def hardest_classes(self, count: int = 5) -> list[tuple[str, float]]:
         """Names and latest scores of the weakest classes that have rows, weakest first."""
@@ -87,9 +106,10 @@ class History(Sequence[RoundRecord]):
     @classmethod
     def from_json(cls, text: str) -> "History":
         stored = json.loads(text)
-        if (version := stored.pop("version", None)) != HISTORY_VERSION:
+        # Version 1 lacks only `screened`, which was always 0.
+        if (version := stored.pop("version", None)) not in (1, HISTORY_VERSION):
             raise ValueError(
-                f"This history has format version {version}, and this hf_pdd reads version {HISTORY_VERSION}. "
+                f"This history has format version {version}, and this hf_pdd reads up to {HISTORY_VERSION}. "
                 "Upgrade hf_pdd."
             )
         return cls(**{**stored, "records": [RoundRecord(**record) for record in stored["records"]]})

@@ -49,7 +49,7 @@ class Selection:
     """A rule's decision about the next round."""
 
     rows: np.ndarray
-    """The rows to train on, each once. No rows ends the run."""
+    """The rows to train on, each once. No rows ends training: the remaining steps are idle."""
     weights: np.ndarray | None = None
     """A factor on each of those rows' gradients; `None` for 1."""
     learned_classes: Sequence[int] | np.ndarray = ()
@@ -80,6 +80,60 @@ class Rule(ABC):
     @abstractmethod
     def select(self, seen: Observations) -> Selection:
         """Decide the next round. Also called after the last one, for `learned_classes`."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The rows that a full run would train on in one window of steps, and what is known about them."""
+
+    round: int
+    """The current round, from 1."""
+    rounds: int
+    """The most rounds that will run."""
+    rows: np.ndarray
+    """Indices into the data set. The arrays below that describe rows are aligned with it."""
+    processes: np.ndarray
+    """The process that each row belongs to."""
+    seen: np.ndarray
+    """Whether the row has been through the model."""
+    fresh: np.ndarray
+    """Whether the row was screened for this window."""
+    members: tuple[np.ndarray, np.ndarray]
+    """Positions in `rows` and classes, in pairs."""
+    scores: np.ndarray
+    """Each class's score over the latest windows."""
+    class_sizes: np.ndarray
+    """An estimate of each class's rows in the whole data set."""
+    rng: np.random.Generator
+    """Seeded by the run's seed and the step."""
+    memory: dict[str, np.ndarray]
+    """As `Observations.memory`."""
+
+
+class WindowRule(Rule):
+    """A rule that decides every few steps, and may have rows screened first. `select` returns all rows."""
+
+    @abstractmethod
+    def update(
+        self, memory: dict[str, np.ndarray], num_rows: int, rows: np.ndarray, difficulty: np.ndarray, fresh: np.ndarray
+    ) -> None:
+        """Take in new per-sample gradient norms. `fresh` marks rows that were screened just before this step."""
+
+    @abstractmethod
+    def worth_screening(self, window: Candidates, cost: float) -> np.ndarray:
+        """A mask of the rows whose forward pass, at `cost` times a training pass, should pay for itself."""
+
+    @abstractmethod
+    def keep_probabilities(self, window: Candidates) -> np.ndarray:
+        """For each candidate, above 0 and at most 1."""
+
+    @abstractmethod
+    def sample(self, window: Candidates, keep: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, float]:
+        """Choose `count` candidates for each process.
+
+        Returns their positions in the window, their importance weights, and how many of the full run's steps a step
+        on them stands for.
+        """
 
 
 class KeepAll(Rule):

@@ -1,58 +1,43 @@
-"""Keeps every row's latest observation, and asks the rule for each next round."""
+"""Keeps every row's latest statistics, scores the classes, and puts both before the rule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .history import RoundRecord
-from .rule import Observations, Rule, Selection
-from .scores import class_scores
+from .rule import Candidates, Observations, Rule, Selection, WindowRule
+from .scores import METRICS, class_scores
+from .table import JUDGED, SCREENED, TRAINED, RowTable
 from .tally import Arrays, CellTally, LabelTally, Tally
 
-Scorer = Callable[[Tally, np.ndarray, int], np.ndarray]
-"""Takes the tally, a mask of the rows to score and the number of classes."""
+Scorer = Callable[[Tally, np.ndarray, np.ndarray], np.ndarray]
+"""Takes the tally, a mask of the rows to score and those rows' per-class counts."""
 
-
-def f1_scorer(tally: Tally, mask: np.ndarray, num_classes: int) -> np.ndarray:
-    return class_scores(tally.counts(mask, num_classes))
-
-
-@dataclass
-class RowTable:
-    """Each row's latest values: 11 bytes a row, and 8 more in a `LabelTally`."""
-
-    losses: np.ndarray
-    confidences: np.ndarray
-    doubts: np.ndarray
-    visits: np.ndarray
-    """Readings taken, counted up to 2."""
-
-    @classmethod
-    def empty(cls, num_rows: int) -> "RowTable":
-        losses, confidences = np.full(num_rows, np.nan, np.float32), np.zeros(num_rows, np.float32)
-        return cls(losses, confidences, np.ones(num_rows, np.float16), np.zeros(num_rows, np.uint8))
-
-    def update(self, readings: Arrays, chosen: np.ndarray) -> None:
-        rows, loss, doubt = (readings[name][chosen] for name in ("row", "loss", "doubt"))
-        # A row's first reading may come from an untrained model, and a failed one says nothing: neither is averaged.
-        alone = (self.visits[rows] < 2) | np.isnan(self.losses[rows]) | np.isnan(loss)
-        self.doubts[rows] = np.where(alone, doubt, (self.doubts[rows] + doubt) / 2)
-        self.losses[rows], self.confidences[rows] = loss, readings["confidence"][chosen]
-        self.visits[rows] = np.minimum(self.visits[rows] + 1, 2)
-
-    @property
-    def judged(self) -> np.ndarray:
-        return self.visits > 0
+# Within a round, a class is scored on about this many of its latest rows.
+_RECENT_ROWS = 128
+# Once this many fingerprints in a row have matched, the data set has no random transform that could explain a change.
+_STEADY = 16
 
 
 class Selector:
     """The state of a selection across rounds. It knows nothing of torch or Trainer.
 
-    A round's `readings` are equally long arrays, one entry for each time a row was trained on: `row`, `position`
-    (its place in the round), `loss` (NaN if the step failed), `confidence`, `doubt`, `judged` (false to note only
-    the label), and `label` and `prediction`. With `many_classes`, `cells` replaces the last two: see `CellTally`,
-    with a position in place of the row.
+    Its methods take `stats`: equally long arrays with one entry for each pass of a row through the model. They are
+    `row`, `position` (its order among the entries), `loss` (NaN if the step failed), `confidence`, `doubt`, `judged`
+    (false to note only the label), `label` and `prediction`. A `WindowRule` also needs `difficulty`.
+
+    Args:
+        rule: Chooses the rows.
+        num_rows: The length of the data set.
+        num_classes: How many classes there are.
+        rounds: The most rounds that will run.
+        seed: Seeds the rule's generator.
+        scorer: Scores the classes at the end of a round, in place of `metric`.
+        many_classes: A row can hold several classes. `cells` then replaces `label` and `prediction`: see `CellTally`,
+            with a position in place of the row. Position -1 marks false positives that are kept by class only.
+        metric: The name of the per-class score. For one not in `METRICS`, F1 and the last round's score both count.
+        fixed_rows: A row is known to be the same each time that it is fetched.
     """
 
     def __init__(
@@ -62,37 +47,96 @@ class Selector:
         num_classes: int,
         rounds: int,
         seed: int = 0,
-        scorer: Scorer = f1_scorer,
+        scorer: Scorer | None = None,
         many_classes: bool = False,
+        metric: str = "f1",
+        fixed_rows: bool = False,
     ) -> None:
-        self.rule, self.num_classes, self.rounds, self.seed, self.scorer = rule, num_classes, rounds, seed, scorer
+        self.rule, self.num_rows, self.num_classes, self.rounds, self.seed = rule, num_rows, num_classes, rounds, seed
+        self.scorer, self.metric = scorer, metric
         self.table = RowTable.empty(num_rows)
         self.tally: Tally = (CellTally if many_classes else LabelTally).empty(num_rows)
         self.memory: dict[str, np.ndarray] = {}
+        self.running: dict[str, np.ndarray] = {
+            "counts": np.zeros((num_classes, 3), np.float32),
+            "class_rows": np.zeros(num_classes),
+            "rows": np.zeros(()),
+            "pooled": np.zeros(num_classes, np.int64),
+            "last_scores": np.ones(num_classes),
+            "matches": np.array(_STEADY * fixed_rows),
+        }
 
-    def observe(self, readings: Arrays) -> np.ndarray:
-        """Take in a round's readings, each row's last one only. Return the indices of those readings."""
-        in_order = np.argsort(readings["position"], kind="stable")
-        last = np.full(len(self.table.doubts), -1)
-        np.maximum.at(last, readings["row"][in_order], np.arange(len(in_order)))
-        latest = in_order[np.sort(last[last >= 0])]
-        self.tally.update(readings, latest)
-        self.table.update(readings, latest[readings["judged"][latest]])
-        return latest
+    def observe(self, stats: Arrays, screened: bool = False) -> bool:
+        """Take in each row's last entry. Return whether the data set has changed, and all earlier was forgotten."""
+        backwards = np.argsort(stats["position"], kind="stable")[::-1]
+        latest = backwards[np.sort(np.unique(stats["row"][backwards], return_index=True)[1])[::-1]]
+        rows, judged = stats["row"][latest], stats["judged"][latest]
+        fresh = self.table.flagged(SCREENED, rows)
+        if changed := self._differs(stats, latest[~fresh]):
+            self._forget()
+        self.tally.update(stats, latest)
+        self.table.update(stats, latest[judged])
+        self.table.flags[rows] |= np.uint8(SCREENED) if screened else (TRAINED + JUDGED * judged).astype(np.uint8)
+        if "cells" in stats:
+            _, classes, _, false_positives, _ = stats["cells"][stats["cells"][:, 0] < 0].T
+            pooled = np.bincount(classes, false_positives, self.num_classes).astype(np.int64)
+            self.running["pooled"] += pooled
+            self.running["counts"][:, 1] += pooled
+        if isinstance(self.rule, WindowRule):
+            self.rule.update(
+                self.memory, self.num_rows, rows[judged], stats["difficulty"][latest[judged]], fresh[judged]
+            )
+        if screened:
+            self._count_recent(rows)
+        return changed
+
+    def candidates(self, number: int, step: int, rows: np.ndarray, processes: np.ndarray) -> Candidates:
+        """What a `WindowRule` gets for the window that starts at `step` of round `number`."""
+        running, built_in = self.running, self.metric in METRICS
+        # One error of each kind is assumed, so that a class needs a few rows to count as learned.
+        scores = class_scores(running["counts"] + [0, 1, 1], self.metric if built_in else "f1")
+        return Candidates(
+            round=number,
+            rounds=self.rounds,
+            rows=rows,
+            processes=processes,
+            seen=self.table.visits[rows] > 0,
+            fresh=self.table.flagged(SCREENED, rows),
+            members=self.tally.members(rows),
+            scores=scores if built_in else np.minimum(scores, running["last_scores"]),
+            class_sizes=running["class_rows"] * (self.num_rows / max(float(running["rows"]), 1)),
+            rng=np.random.default_rng([self.seed, number, step, 2]),
+            memory=self.memory,
+        )
+
+    def close_window(self, rows: np.ndarray) -> None:
+        """Score on all the window's candidates: those that were trained on are harder than the rest."""
+        self._count_recent(rows[~self.table.flagged(SCREENED, rows) & (self.table.visits[rows] > 0)])
+        self.table.flags[rows] &= TRAINED | JUDGED
 
     def close_round(self, number: int, readings: Arrays, datapoints: int) -> tuple[RoundRecord, Selection]:
-        """Observe round `number` (from 1), score the classes and ask the rule."""
-        latest = self.observe(readings)
-        return self.decide(number, readings["row"][latest], readings["judged"][latest], datapoints)
+        """Observe a whole round, score the classes and ask the rule.
+
+        Args:
+            number: The round, from 1.
+            readings: The round's `stats`.
+            datapoints: The rows trained on, for the record.
+        """
+        self.observe(readings)
+        decision = self.decide(number, datapoints)
+        self.start_round()
+        return decision
 
     def decide(
-        self, number: int, rows: np.ndarray, judged: np.ndarray, datapoints: int, allowance: float | None = None
+        self, number: int, datapoints: int, screened: int = 0, allowance: float | None = None
     ) -> tuple[RoundRecord, Selection]:
-        """Score the classes and ask the rule, once the round's `rows` have been observed."""
+        """Score the classes and ask the rule, once all of round `number` has been observed."""
         table = self.table
-        trained, scored = np.zeros((2, len(table.doubts)), bool)
-        trained[rows], scored[rows] = True, judged
-        scores = self.scorer(self.tally, scored if self.rule.scores_from_round else table.judged, self.num_classes)
+        scored = table.flagged(JUDGED) if self.rule.scores_from_round else table.visits > 0
+        counts = self.tally.counts(scored, self.num_classes)
+        counts[:, 1] += self.running["pooled"]
+        scores = self.scorer(self.tally, scored, counts) if self.scorer else class_scores(counts, self.metric)
+        self.running["last_scores"] = scores
         member_rows, classes = self.tally.members()
         seen = Observations(
             round=number,
@@ -104,7 +148,7 @@ class Selector:
             doubts=_frozen(table.doubts.astype(np.float32)),
             members=(_frozen(member_rows), _frozen(classes)),
             scores=_frozen(scores),
-            class_sizes=self.class_sizes(),
+            class_sizes=np.bincount(classes, minlength=self.num_classes),
             rng=np.random.default_rng([self.seed, number]),
             memory=self.memory,
             allowance=allowance,
@@ -116,10 +160,14 @@ class Selector:
             datapoints=datapoints,
             scores=scores.tolist(),
             learned_classes=sorted(map(int, selection.learned_classes)),
-            class_rows=np.bincount(classes[trained[member_rows]], minlength=self.num_classes).tolist(),
+            class_rows=np.bincount(classes[table.flagged(TRAINED)[member_rows]], minlength=self.num_classes).tolist(),
             loss=float(finite.mean(dtype=np.float64)) if len(finite) else None,
+            screened=screened,
         )
         return record, selection
+
+    def start_round(self) -> None:
+        self.table.flags[:] = self.running["pooled"][:] = 0
 
     def class_sizes(self) -> np.ndarray:
         return np.bincount(self.tally.members()[1], minlength=self.num_classes)
@@ -129,21 +177,51 @@ class Selector:
         known = np.flatnonzero(np.isfinite(self.table.losses))
         return known[np.argsort(-self.table.losses[known], kind="stable")[:count]]
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return {f"{part}.{name}": array for part, arrays in self._parts().items() for name, array in arrays.items()}
+    def state_dict(self) -> dict[str, dict[str, np.ndarray]]:
+        return {
+            "table": vars(self.table),
+            "tally": self.tally.state_dict(),
+            "memory": self.memory,
+            "running": self.running,
+        }
 
-    def load_state_dict(self, state: Arrays) -> None:
-        parts = self._parts()
-        for key, array in state.items():
-            part, _, name = key.partition(".")
-            parts[part][name] = array
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.table).update(state["table"])
+        self.tally.load_state_dict(state["tally"])
+        self.memory.update(state.get("memory", {}))
+        self.running.update(state.get("running", {}))
 
-    def _parts(self) -> dict[str, dict[str, np.ndarray]]:
-        return {"table": vars(self.table), "tally": vars(self.tally), "memory": self.memory}
+    def _count_recent(self, rows: np.ndarray) -> None:
+        running, class_rows = self.running, np.bincount(self.tally.members(rows)[1], minlength=self.num_classes)
+        running["counts"] *= np.exp(-class_rows / _RECENT_ROWS)[:, None]
+        running["counts"] += self.tally.counts(rows, self.num_classes)
+        running["class_rows"] += class_rows
+        running["rows"] += len(rows)
+
+    def _differs(self, stats: Arrays, entries: np.ndarray) -> bool:
+        """Whether a fetched row is not the one that is remembered under its index."""
+        rows, differs = stats["row"][entries], False
+        if self.tally.labels is not None:
+            old, new = self.tally.labels[rows], stats["label"][entries]
+            differs = bool(((old != new) & (old >= 0) & (new >= 0)).any())
+        if "fingerprint" in stats:
+            old, new, matches = self.table.fingerprints[rows], stats["fingerprint"][entries], self.running["matches"]
+            same = (old == new)[(old > 0) & (new > 0)]
+            differs |= bool(matches >= _STEADY and not same.all())
+            matches[...] = matches + len(same) if same.all() else 0
+        return differs
+
+    def _forget(self) -> None:
+        flags, self.table = self.table.flags, RowTable.empty(self.num_rows)
+        self.table.flags[:] = flags & TRAINED
+        self.tally = self.tally.empty(self.num_rows)
+        self.running["counts"][:] = 0
+        if isinstance(self.rule, WindowRule):
+            self.memory.clear()
 
     def _checked(self, selection: Selection) -> Selection:
         """Refuse a selection that would train on something other than what its rule meant."""
-        name, num_rows = type(self.rule).__name__, len(self.table.doubts)
+        name, num_rows = type(self.rule).__name__, self.num_rows
         if not isinstance(selection, Selection):
             raise TypeError(f"{name}.select returned {type(selection).__name__}. Return an hf_pdd.Selection.")
         for key, array in self.memory.items():

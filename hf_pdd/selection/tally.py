@@ -1,4 +1,4 @@
-"""Which classes each row holds, and how the model last did on them."""
+"""Which classes each row holds, and how the model last did on them. An update costs in step with its own rows."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 Arrays = Mapping[str, np.ndarray]
+ALL = slice(None)
+Rows = np.ndarray | slice
+"""Indices, a mask, or `ALL`."""
 
 
 @dataclass
@@ -19,58 +22,97 @@ class LabelTally:
     def empty(cls, num_rows: int) -> "LabelTally":
         return cls(np.full(num_rows, -1, np.int32), np.full(num_rows, -1, np.int32))
 
-    def update(self, readings: Arrays, latest: np.ndarray) -> None:
-        rows, judged = readings["row"][latest], readings["judged"][latest]
-        self.labels[rows] = readings["label"][latest]
-        self.predictions[rows[judged]] = readings["prediction"][latest[judged]]
+    def update(self, stats: Arrays, latest: np.ndarray) -> None:
+        rows, judged = stats["row"][latest], stats["judged"][latest]
+        self.labels[rows] = stats["label"][latest]
+        self.predictions[rows[judged]] = stats["prediction"][latest[judged]]
 
-    def members(self) -> tuple[np.ndarray, np.ndarray]:
-        rows = np.flatnonzero(self.labels >= 0)
-        return rows, self.labels[rows]
+    def members(self, rows: Rows = ALL) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in `rows` and the classes that they hold, in pairs."""
+        labels = self.labels[rows]
+        positions = np.flatnonzero(labels >= 0)
+        return positions, labels[positions]
 
-    def pairs(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Labels and predictions of the labelled rows in `mask`."""
-        mask = mask & (self.labels >= 0)
-        return self.labels[mask], self.predictions[mask]
+    def pairs(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Labels and predictions of the labelled ones among `rows`."""
+        labels = self.labels[rows]
+        return labels[labels >= 0], self.predictions[rows][labels >= 0]
 
-    def counts(self, mask: np.ndarray, num_classes: int) -> np.ndarray:
-        labels, predictions = self.pairs(mask)
+    def counts(self, rows: Rows, num_classes: int) -> np.ndarray:
+        """True positives, false positives and false negatives of each class."""
+        labels, predictions = self.pairs(rows)
         right = labels == predictions
         parts = labels[right], predictions[~right & (predictions >= 0)], labels[~right]
         return np.stack([np.bincount(part, minlength=num_classes) for part in parts], axis=1)
 
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return dict(vars(self))
 
-@dataclass
+    def load_state_dict(self, state: Arrays) -> None:
+        vars(self).update(state)
+
+
 class CellTally:
-    """Several classes a row: one cell for each class that a row holds or was taken to hold."""
+    """Several classes a row, as a sparse matrix: a cell for each class that a row holds or was taken to hold.
 
-    cells: np.ndarray
-    """Columns: row, class, true positives, false positives, false negatives."""
+    Outside this class a cell has the columns row, class, true positives, false positives and false negatives.
+    """
 
     labels = None
     predictions = None
 
+    def __init__(self, num_rows: int) -> None:
+        self.starts, self.sizes = np.zeros(num_rows, np.uint32), np.zeros(num_rows, np.uint16)
+        # New cells are appended, and those that they replace are left behind until the space runs out.
+        self.cells, self.used = np.empty((0, 4), np.int32), 0
+
     @classmethod
     def empty(cls, num_rows: int) -> "CellTally":
-        return cls(np.empty((0, 5), np.int32))
+        return cls(num_rows)
 
-    def update(self, readings: Arrays, latest: np.ndarray) -> None:
-        # A reading's cells name it by its position; `latest` is in order of position.
-        positions, rows = readings["position"][latest], readings["row"][latest]
-        fresh = readings["cells"].compress(np.isin(readings["cells"][:, 0], positions), axis=0)
-        fresh[:, 0] = rows[np.searchsorted(positions, fresh[:, 0])]
-        cells = np.concatenate([self.cells.compress(~np.isin(self.cells[:, 0], rows), axis=0), fresh])
-        # Sorted, so that a rule's draws do not depend on which process saw a row.
-        self.cells = cells.take(np.argsort(cells[:, 0], kind="stable"), axis=0)
+    def update(self, stats: Arrays, latest: np.ndarray) -> None:
+        # New cells name their row by its position; `latest` is in order of position.
+        positions, rows = stats["position"][latest], stats["row"][latest]
+        cells = stats["cells"].compress(np.isin(stats["cells"][:, 0], positions), axis=0)
+        cells[:, 0] = rows[np.searchsorted(positions, cells[:, 0])]
+        self.sizes[rows] = 0
+        self._append(cells.take(np.argsort(cells[:, 0], kind="stable"), axis=0))
 
-    def members(self) -> tuple[np.ndarray, np.ndarray]:
-        held = self.cells[:, 2] + self.cells[:, 4] > 0
-        return self.cells[:, 0][held], self.cells[:, 1][held]
+    def members(self, rows: Rows = ALL) -> tuple[np.ndarray, np.ndarray]:
+        positions, cells = self._of(rows)
+        held = cells[:, 1] + cells[:, 3] > 0
+        return positions[held], cells[:, 0][held]
 
-    def counts(self, mask: np.ndarray, num_classes: int) -> np.ndarray:
-        cells = self.cells.compress(mask[self.cells[:, 0]], axis=0)
-        columns = [np.bincount(cells[:, 1], cells[:, column], num_classes) for column in (2, 3, 4)]
+    def counts(self, rows: Rows, num_classes: int) -> np.ndarray:
+        cells = self._of(rows)[1]
+        columns = [np.bincount(cells[:, 0], cells[:, column], num_classes) for column in (1, 2, 3)]
         return np.stack(columns, axis=1).astype(np.int64)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"cells": np.column_stack(self._of(ALL))}
+
+    def load_state_dict(self, state: Arrays) -> None:
+        self.sizes[:] = 0
+        self._append(state["cells"])
+
+    def _of(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """The cells of `rows`, and for each the position in `rows` of its row."""
+        sizes = self.sizes[rows].astype(np.int64)
+        positions = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+        offsets = (self.starts[rows] - (np.cumsum(sizes) - sizes))[positions]
+        return positions, self.cells.take(offsets + np.arange(len(positions)), axis=0)
+
+    def _append(self, cells: np.ndarray) -> None:
+        """`cells` are sorted by row."""
+        if self.used + len(cells) > len(self.cells):
+            live = self._of(ALL)[1]
+            spare = len(cells) + max(len(live), len(self.sizes)) // 2
+            self.cells, self.used = np.concatenate([live, np.empty((spare, 4), np.int32)]), len(live)
+            self.starts[:] = np.cumsum(self.sizes) - self.sizes
+        rows, first, sizes = np.unique(cells[:, 0], return_index=True, return_counts=True)
+        self.starts[rows], self.sizes[rows] = self.used + first, sizes
+        self.cells[self.used : self.used + len(cells)] = cells[:, 1:]
+        self.used += len(cells)
 
 
 Tally = LabelTally | CellTally

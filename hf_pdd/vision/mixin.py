@@ -35,7 +35,8 @@ class ImageBatchMixin(_Base):
         self.batch_transform = batch_transform
         # Image models return a batch mean even if `forward` takes **kwargs; Trainer would then sum over accumulation.
         self.model_accepts_loss_kwargs = False
-        if batch_transform.channels_last:
+        # FSDP shards contiguous weights only.
+        if batch_transform.channels_last and not self.is_fsdp_enabled:
             self.model.to(memory_format=torch.channels_last)
             self.model.register_state_dict_post_hook(_make_contiguous)
 
@@ -43,6 +44,8 @@ class ImageBatchMixin(_Base):
         self, model: torch.nn.Module, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any
     ) -> Any:
         if not model.training:
+            if inputs["pixel_values"].dtype == torch.uint8:  # PDD's screen; an evaluation has normalised them
+                inputs["pixel_values"] = self.batch_transform(inputs["pixel_values"])
             return super().compute_loss(model, inputs, return_outputs=return_outputs, **kwargs)
         inputs["pixel_values"] = self.batch_transform(inputs["pixel_values"], training=True)
         if lone := len(inputs["pixel_values"]) == 1 < self.args.train_batch_size:

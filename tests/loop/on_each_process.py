@@ -7,7 +7,22 @@ from unittest import mock
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
-from toys import Net, Noisy, Spy, TaskNet, blobs, build, scripted, task_rows, weights_of
+from toys import (
+    INTERVALS,
+    Events,
+    Net,
+    Noisy,
+    Spy,
+    TaskNet,
+    blobs,
+    build,
+    flat,
+    scripted,
+    task_rows,
+    trainer_and_loop,
+    weights_of,
+)
+from transformers import Trainer
 
 from hf_pdd import PDDConfig, PDDTrainer, Selection
 
@@ -45,8 +60,26 @@ def collectives(folder, rows):
     return sum(spy.call_count for spy in spies.values())
 
 
+def clock(folder):
+    found = {}
+    for cls in (Trainer, PDDTrainer):
+        settings = SHARED | INTERVALS | {"gradient_accumulation_steps": 2, "num_train_epochs": 3}
+        trainer = build(folder, cls=cls, data=blobs(700, spread=0.4), extra={"eval_dataset": blobs(20)}, **settings)
+        found[cls.__name__] = Events(trainer).seen
+        trainer.train()
+    return found | {"cost": trainer.pdd_history.cost / trainer.pdd_history.full_datapoints}
+
+
+def plain_loop(folder):
+    trainer, model = trainer_and_loop(folder, PDDConfig(screen=True), 2, distributed=True)
+    return {"trainer": weights_of(trainer).tolist(), "engine": flat(model).tolist()}
+
+
 def main(folder, other_checkpoint):
     def noisy(task):
+        if task == "screened":
+            settings = {"config": PDDConfig(screen=True), "num_train_epochs": 2, "save_steps": 9}
+            return {"model": Net(dropout=0.2, norm=True), "data": Noisy(blobs(1200, spread=0.4)), **settings}
         if task == "single_label":
             return {"model": Net(dropout=0.2, norm=True), "data": Noisy()}
         return {"model": TaskNet(task), "data": task_rows(task)}
@@ -59,16 +92,18 @@ def main(folder, other_checkpoint):
         "budget": run(folder / "budget", config=PDDConfig(budget=0.3)),
         "other size": run(folder / "other", other_checkpoint, config=scripted(range(64))),
         "one round": run(folder / "one", optim="sgd", lr_scheduler_type="constant", num_train_epochs=1),
-        "collectives": [collectives(folder / "count", rows) for rows in (60, 600)],
+        "collectives": [collectives(folder / "count", rows) for rows in (60, 480)],
     }
+    found["clock"], found["plain loop"] = clock(folder / "clock"), plain_loop(folder / "plain")
     found["zero weights"] = run(
         folder / "zero", config=scripted(Selection(range(120), [0] * 120)), optim="sgd", lr_scheduler_type="constant"
     )
-    for task in ("single_label", "multi_label", "token", "segmentation"):
-        found[task] = run(folder / task, **noisy(task), **SAVING)
+    for task in ("single_label", "multi_label", "token", "segmentation", "screened"):
+        found[task] = run(folder / task, **SAVING | noisy(task))
         torch.distributed.barrier()
         found[f"{task} resumed"] = [
-            run(folder / "resumed", folder / task / f"checkpoint-{step}", **noisy(task)) for step in (2, 4, 6)
+            run(folder / "resumed", folder / task / f"checkpoint-{step}", **noisy(task))
+            for step in ((18, 45, 81) if task == "screened" else (2, 4, 6))
         ]
     (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
 

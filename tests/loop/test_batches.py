@@ -4,33 +4,33 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hf_pdd.loop.batches import Geometry, Round, cut, even_out, refill
+from hf_pdd.engine.batches import BatchLayout, Window, cut, even_out, refill
 
 quick = settings(derandomize=True, max_examples=400, deadline=None, database=None)
 
 
-def plan(count, geometry):
-    round_ = Round.lay_out(np.arange(count), None, even_out(cut(count, geometry.batch_size), geometry), 0, 1)
-    return round_, [round_.remaining(geometry, process) for process in range(geometry.processes)]
+def plan(count, layout):
+    window = Window(0, 1).fill(np.arange(count), even_out(cut(count, layout.batch_size), layout))
+    return window, [window.remaining(layout, process) for process in range(layout.processes)]
 
 
 @quick
 @given(st.integers(1, 300), st.integers(1, 33), st.integers(1, 8))
 def test_each_row_once_on_equal_steps(count, batch_size, processes):
-    round_, spans = plan(count, Geometry(batch_size, processes))
+    window, spans = plan(count, BatchLayout(batch_size, processes))
     steps, smallest = -(-count // (batch_size * processes)), min(2, batch_size)
     assert [len(mine) for mine in spans] == [steps] * processes
-    real = [round_.rows[i] for mine in spans for start, stop in mine for i in range(start, min(stop, round_.real))]
+    real = [window.rows[i] for mine in spans for start, stop in mine for i in range(start, min(stop, window.real))]
     assert sorted(real) == list(range(count))
     assert all(smallest <= stop - start <= batch_size for mine in spans for start, stop in mine)
     # Padding only where the rows cannot fill the smallest batches.
-    assert len(round_.rows) == max(count, steps * processes * smallest)
+    assert len(window.rows) == max(count, steps * processes * smallest)
 
 
 @quick
 @given(st.integers(1, 300), st.integers(1, 33), st.integers(1, 8))
 def test_drop_last_leaves_only_full_batches_and_at_least_one(count, batch_size, processes):
-    _, spans = plan(count, Geometry(batch_size, processes, drop_last=True))
+    _, spans = plan(count, BatchLayout(batch_size, processes, drop_last=True))
     steps = max(1, count // (batch_size * processes))
     assert [[stop - start for start, stop in mine] for mine in spans] == [[batch_size] * steps] * processes
 

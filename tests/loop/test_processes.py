@@ -48,7 +48,7 @@ def rows_of(ranks, name, index):
 
 
 def check_agreement(ranks):
-    for name in ["tiny rounds", "own loader", "paper", "budget", "other size", *TASKS]:
+    for name in ["tiny rounds", "own loader", "paper", "budget", "other size", "screened", *TASKS]:
         assert ranks[0][name]["processes"] == len(ranks)
         for key in ("steps", "weights", "history"):
             assert all(rank[name][key] == ranks[0][name][key] for rank in ranks), (name, key)
@@ -71,12 +71,21 @@ def check_rounds(ranks):
     assert len(ranks[0]["paper"]["history"]) == 2
     assert sum(len(rows_of(ranks, "budget", index)) for index in range(4)) <= 0.3 * 480
     assert ranks[0]["zero weights"]["weights"] == ranks[0]["one round"]["weights"]
+    # Both runs have one window a round.
     few_steps, many_steps = ranks[0]["collectives"]
     assert few_steps == many_steps > 0
 
+    for rank in ranks:
+        assert rank["clock"]["PDDTrainer"] == rank["clock"]["Trainer"]
+        assert rank["clock"]["cost"] < 0.8
+        assert rank["plain loop"]["engine"] == rank["plain loop"]["trainer"] == ranks[0]["plain loop"]["trainer"]
+    screened = ranks[0]["screened"]["history"]
+    assert [record["screened"] for record in screened[1:]] == [1200]
+    assert screened[-1]["datapoints"] < 600
+
 
 def check_resume(ranks, folder):
-    for task in TASKS:
+    for task in [*TASKS, "screened"]:
         for resumed in ranks[0][f"{task} resumed"]:
             assert resumed["state"] == ranks[0][task]["state"], task
             assert resumed["history"] == ranks[0][task]["history"], task

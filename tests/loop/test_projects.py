@@ -78,8 +78,18 @@ def test_weights_reach_every_parameter_of_real_models(tmp_path, name, bf16):
     settings = {"num_train_epochs": 2, "logging_steps": 1, "bf16": bf16, "learning_rate": 1e-3}
     trainer = trained(tmp_path, config, model=make(), data=data(), extra={"data_collator": collator}, **settings)
     assert sizes(trainer) == [48, 20]
-    assert [entry["grad_norm"] > 0 for entry in trainer.state.log_history[:-1]] == [True] * 3 + [False] * 2
+    assert [entry["grad_norm"] > 0 for entry in trainer.state.log_history[:-1]] == [True] * 3 + [False] * 3
     assert config.rule.seen[0]["labels"].tolist() == LABELS[:48].tolist()
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_real_models_are_screened_and_their_whole_loss_is_seen(tmp_path, capsys, name, bf16):
+    make, data, collator = MODELS[name]
+    settings = {"num_train_epochs": 2, "bf16": bf16, "extra": {"data_collator": collator}, "learning_rate": 1e-3}
+    trainer = trained(tmp_path, PDDConfig(screen=True), model=make(), data=data(), **settings)
+    assert [record.screened for record in trainer.pdd_history] == [32, 48]
+    assert "drops no row" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("strategy", ["group_by_length", "batch_rebalance"])

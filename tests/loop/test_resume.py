@@ -17,7 +17,9 @@ from toys import Net, Noisy, Spy, TaskNet, blobs, build, same_weights, scripted,
 from transformers import Trainer, TrainerCallback
 
 from hf_pdd import History, PDDConfig, PDDTrainer
+from hf_pdd.cli import main
 
+FORMAT_1 = Path(__file__).parent / "format_1"
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
@@ -26,18 +28,26 @@ class Oversampling(PDDTrainer):
         return torch.utils.data.WeightedRandomSampler(range(1, 121), 100, generator=torch.Generator().manual_seed(1))
 
 
+WINDOWS = {"num_train_epochs": 2, "per_device_train_batch_size": 64, "save_steps": 7}
 RUNS = {
     "default": dict,
     "paper": lambda: {"config": PDDConfig.paper(threshold=0.9, warmup_rounds=0, swapout_rounds=2)},
     "budget": lambda: {"config": PDDConfig(budget=0.3)},
-    "one stretched round": lambda: {"config": PDDConfig(budget=0.2)},
+    "small budget": lambda: {"config": PDDConfig(budget=0.2)},
     "accumulation": lambda: {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 8},
     "evaluation": lambda: {"eval_strategy": "epoch", "extra": {"eval_dataset": Noisy(blobs(8))}},
     "workers": lambda: {"dataloader_num_workers": 2, "dataloader_persistent_workers": True, "save_steps": 3},
+    "screening": lambda: {"config": PDDConfig(screen=True)},
+    "screening under a budget": lambda: {
+        "config": PDDConfig(screen=True, budget=0.8),
+        "data": Noisy(blobs(spread=0.3)),
+    },
+    "windows": lambda: WINDOWS | {"config": PDDConfig(screen=True), "data": Noisy(blobs(2000, spread=0.3))},
+    "windows with workers": lambda: RUNS["windows"]() | {"dataloader_num_workers": 1},
     "sampler": lambda: {"cls": Oversampling},
-    "fraction": lambda: {"num_train_epochs": 2.5},
+    "fraction": lambda: {"num_train_epochs": 4.5},
     **{
-        task: lambda task=task: {"model": TaskNet(task), "data": task_rows(task), "per_device_train_batch_size": 16}
+        task: lambda task=task: {"model": TaskNet(task), "data": task_rows(task, 160), "save_steps": 2}
         for task in ("multi_label", "token", "segmentation")
     },
 }
@@ -63,6 +73,25 @@ def test_every_checkpoint_resumes_exactly(tmp_path, name):
         assert resumed.state.global_step == whole.state.global_step
 
 
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step"])
+@pytest.mark.parametrize("step", [3, 7, 8, 9, 15])
+def test_a_checkpoint_from_inside_a_step_takes_that_step_again(tmp_path, event, step):
+    """As `enable_jit_checkpoint` saves one on a signal."""
+
+    def save(self, args, state, control, **kwargs):
+        if state.global_step == step:
+            whole._save_checkpoint(whole.model, None)
+
+    whole = build(
+        tmp_path, scripted(range(64)), extra={"callbacks": [type("Jit", (TrainerCallback,), {event: save})()]}
+    )
+    whole.train()
+    resumed = build(tmp_path, scripted(range(64)))
+    resumed.train(resume_from_checkpoint=True)
+    assert (resumed.state.global_step, sizes(resumed)) == (40, sizes(whole))
+    assert same_weights(resumed, whole)
+
+
 def test_a_run_cut_by_max_steps_can_be_extended(tmp_path):
     # The paper's rule, since the default one also reads how long the run is.
     whole = start(tmp_path / "whole", "paper", lr_scheduler_type="constant")
@@ -75,7 +104,7 @@ def test_a_run_cut_by_max_steps_can_be_extended(tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [7, 50])
-@pytest.mark.parametrize("step", [3, 8, 10])
+@pytest.mark.parametrize("step", [3, 8, 12])
 def test_a_changed_batch_size_carries_on(tmp_path, batch_size, step):
     first = build(tmp_path, scripted(range(64)), **SAVING)
     before = Spy(first)
@@ -85,12 +114,16 @@ def test_a_changed_batch_size_carries_on(tmp_path, batch_size, step):
     after = Spy(second)
     second.train(str(tmp_path / f"checkpoint-{step}"))
 
-    done = [row for rows, _ in [batch for round_ in before.rounds for batch in round_][:step] for row in rows.tolist()]
-    rest = [row for index in range(len(after.rounds)) for row in after.rows(index)]
+    done = [
+        row
+        for rows, _ in [batch for round_ in before.rounds for batch in round_][: min(step, 10)]
+        for row in rows.tolist()
+    ]
+    rest = [row for round_ in after.rounds for rows, _ in round_ for row in rows.tolist()]
     assert np.bincount(done + rest).tolist() == [5] * 64 + [1] * 56
     assert sizes(second) == [120, 64, 64, 64, 64]
-    *_, saved = (entry for entry in second.state.log_history if entry["step"] == step + 1)
-    assert saved["learning_rate"] == pytest.approx(0.05 * (1 - {3: 0.375, 8: 1, 10: 1.5}[step] / 5), abs=0.003)
+    first_step = second.state.log_history[0]
+    assert first_step["learning_rate"] == pytest.approx(0.05 * (1 - step / 40), abs=0.003)
     assert (second.state.epoch, second.lr_scheduler.get_last_lr()[0]) == (5, 0)
 
 
@@ -134,9 +167,9 @@ def test_state_of_another_version_or_none_is_refused(tmp_path):
     trained(tmp_path, max_steps=1, logging_steps=1, **SAVING)
     path = tmp_path / "checkpoint-1" / "pdd_state.npz"
     arrays = dict(np.load(path, allow_pickle=False))
-    facts = json.loads(arrays["facts"].tobytes()) | {"version": 2}
+    facts = json.loads(arrays["facts"].tobytes()) | {"version": 3}
     np.savez(path, **arrays | {"facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)})
-    with pytest.raises(ValueError, match="version 2"):
+    with pytest.raises(ValueError, match="version 3"):
         build(tmp_path).train(resume_from_checkpoint=True)
     path.unlink()
     with pytest.raises(ValueError, match=r"lost its pdd_state\.npz"):
@@ -192,13 +225,44 @@ def test_twenty_kills_lead_to_the_unbroken_runs_weights(tmp_path):
 
 
 def test_files_of_format_1_still_open(tmp_path):
-    """The fixture is PDD's part of `checkpoint-10` from this very run: 32 rows into its second round."""
+    """The fixture is PDD's part of a checkpoint from this very run: 32 rows into its second round, at step 12."""
     trained(tmp_path, scripted(range(64)), max_steps=12, **SAVING)
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "checkpoint-10", dirs_exist_ok=True)
-    stored = History.load(tmp_path / "checkpoint-10")
-    assert (stored.class_sizes, stored[0].datapoints) == ([40, 40, 40], 120)
+    shutil.copytree(FORMAT_1 / "own_rule", tmp_path / "checkpoint-12", dirs_exist_ok=True)
+    stored = History.load(tmp_path / "checkpoint-12")
+    assert (stored.class_sizes, stored[0].datapoints, stored.screened) == ([40, 40, 40], 120, 0)
 
     resumed = build(tmp_path / "resumed", scripted(range(64)))
-    resumed.train(str(tmp_path / "checkpoint-10"))
+    resumed.train(str(tmp_path / "checkpoint-12"))
     assert resumed.pdd_history[0] == stored[0]
     assert [sum(record.class_rows) for record in resumed.pdd_history] == [120, 64, 64, 64, 64]
+
+
+RELEASED = {
+    "default": dict,
+    "default_between_rounds": dict,
+    "paper": lambda: {"config": PDDConfig.paper(threshold=0.95, warmup_rounds=0), "data": blobs(spread=0.7)},
+    "stretched_budget": lambda: {"config": PDDConfig(budget=0.2)},
+    "multi_label": lambda: {"model": TaskNet("multi_label"), "data": task_rows("multi_label")},
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_whole_checkpoint_of_format_1_resumes_and_reports(tmp_path, name, capsys):
+    """Version 0.1.0 wrote each fixture. `ending.json` is the history with which its own run ended."""
+    folder = FORMAT_1 / name
+    stored, ending = History.load(folder), History.from_json((folder / "ending.json").read_text())
+    resumed = build(tmp_path, logging_steps=1, **RELEASED[name]())
+    resumed.train(str(folder))
+    history, state = resumed.pdd_history, resumed.state
+
+    assert history[: len(stored)] == stored.records
+    assert (state.global_step, resumed.lr_scheduler.get_last_lr()[0]) == (state.max_steps, 0)
+    assert history.class_sizes == ending.class_sizes
+    if name == "stretched_budget":
+        assert 0.9 * 120 <= history.datapoints <= 120
+    else:
+        assert history[len(stored)].class_rows == ending[len(stored)].class_rows
+    if name == "paper":
+        assert [record.class_rows for record in history] == [record.class_rows for record in ending]
+    main(["report", str(folder), str(tmp_path), "--no_figures"])
+    assert f"{history.datapoints} datapoints" in capsys.readouterr().out

@@ -29,7 +29,7 @@ def test_paper_rule_without_warm_up_takes_one_round(tmp_path):
     trainer = trained(tmp_path, config, data=blobs(1200, spread=0.1), save_strategy="steps")
     assert sizes(trainer) == [1200]
     assert trainer.pdd_history[0].learned_classes == [0, 1, 2]
-    assert (tmp_path / "checkpoint-75" / "model.safetensors").exists()
+    assert (tmp_path / "checkpoint-375" / "model.safetensors").exists()
 
 
 @pytest.mark.parametrize("metric", ["f1", "precision", "recall"])
@@ -212,12 +212,12 @@ def test_the_run_ends_as_trainers_does(tmp_path, settings, epoch, rows):
     assert totals[-1] == (steps, steps)
 
 
-def test_whole_intervals_count_steps_and_fractions_follow_progress(tmp_path):
+def test_intervals_count_the_full_runs_steps(tmp_path):
     settings = {"eval_strategy": "steps", "eval_steps": 0.2, "logging_steps": 3}
     trainer = trained(tmp_path, scripted(range(32)), extra={"eval_dataset": blobs(20)}, **settings)
     history = trainer.state.log_history
     assert [entry["epoch"] for entry in history if "eval_loss" in entry] == [1, 2, 3, 4, 5]
-    assert [entry["step"] for entry in history if "loss" in entry] == [3, 6, 9, 12, 15]
+    assert [entry["step"] for entry in history if "loss" in entry] == list(range(3, 40, 3))
 
 
 def test_logs_and_lines(tmp_path, capsys):
@@ -280,7 +280,8 @@ def test_a_callback_may_end_a_round(tmp_path):
             control.should_epoch_stop = state.global_step % 2 == 0
 
     trainer = trained(tmp_path, NONE, num_train_epochs=3, extra={"callbacks": [Hurry()]})
-    assert (sizes(trainer), trainer.state.epoch) == ([32, 32, 32], 3)
+    plain = trained(tmp_path, cls=Trainer, num_train_epochs=3, extra={"callbacks": [Hurry()]})
+    assert (sizes(trainer), trainer.state.epoch) == ([32, 32, 32], plain.state.epoch)
 
 
 def test_train_twice_starts_afresh(tmp_path):

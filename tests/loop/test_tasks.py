@@ -8,8 +8,8 @@ from sklearn.metrics import f1_score
 from toys import Net, Spy, TaskNet, blobs, build, same_weights, scripted, sizes, task_rows, trained
 
 from hf_pdd import PDDConfig, Selection
-from hf_pdd.loop.recognise import recognise
-from hf_pdd.loop.tasks import MultiLabel, Segmentation, Token
+from hf_pdd.introspect.model import infer_task
+from hf_pdd.tasks import MultiLabel, Segmentation, Token
 
 TASKS = ["multi_label", "token", "segmentation"]
 
@@ -69,7 +69,7 @@ def test_background_does_not_hide_a_rare_class(task):
         logits = torch.stack([-logits, logits], 2)
     if isinstance(task, Segmentation):
         logits, labels = logits.transpose(1, 2).reshape(2, 2, 20, 20), labels.view(2, 20, 20)
-    missed, found = task.read(logits, labels, labels)["doubt"]
+    missed, found = task.measure(logits, labels, labels)["doubt"]
     assert missed > 0.45
     assert found < 0.01
 
@@ -117,12 +117,17 @@ def test_segmentation_with_one_channel_has_two_classes(tmp_path):
     assert (history.class_sizes, history[-1].scores) == ([0, 8], [0, 1])
 
 
+FIXED_SIZE = ("selector.memory.transitions", "selector.running")
+
+
 def test_state_does_not_grow_with_pixels(tmp_path):
     def stored_bytes(size):
         model, row = segformer_case(size)
         trained(tmp_path, model=model, data=[row] * 8, num_train_epochs=1, save_strategy="epoch")
         with np.load(tmp_path / "checkpoint-1" / "pdd_state.npz") as state:
-            return sum(state[key].nbytes for key in state if key.startswith("selector"))
+            return sum(
+                state[key].nbytes for key in state if key.startswith("selector") and not key.startswith(FIXED_SIZE)
+            )
 
     assert max(stored_bytes(16), stored_bytes(128)) < 8 * (32 + 3 * 20)
 
@@ -156,21 +161,23 @@ def test_the_type_of_the_labels_makes_no_difference(tmp_path, task, dtype):
 
 def test_one_logit_for_each_token_is_two_classes():
     logits, labels = torch.tensor([[[3.0], [-3.0], [3.0]]]), torch.tensor([[1, 0, 0]])
-    task = recognise(None, torch.nn.Identity(), logits, labels)
-    assert task.read(logits, labels, labels)["counts"].tolist() == [[[1, 0, 1], [1, 1, 0]]]
+    task = infer_task(None, torch.nn.Identity(), logits, labels)
+    values = task.measure(logits, labels, labels)
+    counts = [values[name] for name in ("true_positives", "false_positives", "false_negatives")]
+    assert torch.stack(counts, 2).tolist() == [[[1, 0, 1], [1, 1, 0]]]
     assert task.usual_loss(logits, labels) == pytest.approx((3 + 3 * np.log1p(np.exp(-3))) / 3)
 
 
 @pytest.mark.parametrize(("logits", "labels"), [((2, 3, 1), (2, 3)), ((2, 1, 4, 4), (2, 4, 4))])
 def test_one_output_against_counts_is_not_classification(logits, labels):
     with pytest.raises(ValueError, match="No task fits"):
-        recognise(None, torch.nn.Identity(), torch.zeros(logits), torch.full(labels, 7.0))
+        infer_task(None, torch.nn.Identity(), torch.zeros(logits), torch.full(labels, 7.0))
 
 
 def test_upernets_ignore_index_is_read():
     model = torch.nn.Identity()
     model.config = transformers.UperNetConfig(loss_ignore_index=0)
-    assert recognise(None, model, torch.zeros(2, 3, 4, 4), torch.ones(2, 4, 4).long()).ignore_index == 0
+    assert infer_task(None, model, torch.zeros(2, 3, 4, 4), torch.ones(2, 4, 4).long()).ignore_index == 0
 
 
 @pytest.mark.parametrize("task", TASKS)

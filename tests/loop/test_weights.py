@@ -176,3 +176,22 @@ def test_logits_that_the_loss_ignores_are_refused_only_where_weights_are_needed(
 def test_weights_on_cuda(tmp_path, case, bf16):
     row_losses, settings = CASES[case]
     assert_weighted(tmp_path, row_losses, bf16, tolerance=3e-2, fading=True, use_cpu=False, **settings())
+
+
+def test_a_label_of_minus_one_under_a_compiled_loss(tmp_path, compiled):
+    class Ignoring(Net):
+        def criterion(self, logits, labels):
+            return functional.cross_entropy(logits, labels, ignore_index=-1)
+
+    data = blobs(32)
+    data[0]["labels"] = -1
+    assert trained(tmp_path, model=Ignoring(), data=data, **compiled).pdd_history.class_sizes == [10, 11, 10]
+
+
+def test_a_compiled_model_is_screened_without_compiling_anew(tmp_path, compiled):
+    torch._dynamo.utils.counters.clear()
+    history = trained(
+        tmp_path, PDDConfig(screen=True), data=blobs(800, spread=0.4), num_train_epochs=2, **compiled
+    ).pdd_history
+    assert history.datapoints < history.screened
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

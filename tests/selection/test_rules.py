@@ -11,23 +11,22 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_fscore_support
 
 from hf_pdd import History, PDDConfig, RoundRecord, Rule, Selection
-from hf_pdd.selection.adaptive import AdaptiveRule
-from hf_pdd.selection.budget import allowance
+from hf_pdd.selection.budget import affordable, allowance
 from hf_pdd.selection.groups import ranks_within
 from hf_pdd.selection.paper import PaperRule, residue_size
 from hf_pdd.selection.scores import class_scores
 from hf_pdd.selection.selector import Selector
-from hf_pdd.selection.tally import LabelTally
+from hf_pdd.selection.tally import CellTally, LabelTally
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 
 
-def play(rule, labels, right, rounds, doubt=None):
+def play(rule, labels, right, rounds):
     """Run `rule` on a model that gets `right(round, rows)` right. Return each round's record and next selection."""
     selector, rows, played = Selector(rule, len(labels), labels.max() + 1, rounds), np.arange(len(labels)), []
     for number in range(1, rounds + 1):
         hit = np.broadcast_to(right(number, rows), rows.shape)
-        doubts = np.where(hit, 0.0, 0.5) if doubt is None else doubt[rows]
+        doubts = np.where(hit, 0.0, 0.5)
         readings = {
             "row": rows,
             "position": np.arange(len(rows)),
@@ -90,51 +89,21 @@ def test_a_score_equal_to_the_threshold_does_not_pass():
     assert len(play(PaperRule(threshold=1, warmup_rounds=0), np.arange(20) % 2, lambda *_: True, 3)) == 3
 
 
-def test_a_budget_keeps_the_mix_of_easy_and_hard_rows_and_sees_new_ones_first():
-    rows, doubts = np.arange(40_000), np.tile([0.05, 0.05, 0.05, 0.6], 10_000)
-    readings = {"row": rows, "position": rows, "label": rows % 5, "prediction": rows % 5, "judged": rows >= 100}
-    readings |= {"loss": doubts, "confidence": 1 - doubts, "doubt": doubts}
-
-    def selected(share):
-        selector = Selector(AdaptiveRule(), len(rows), 5, 4)
-        selector.observe(readings)
-        return selector.decide(1, rows, readings["judged"], len(rows), share)[1].rows
-
-    free, held = selected(None), selected(0.15)
-    assert len(free) > 2 * len(held)
-    assert len(held) == pytest.approx(6000, rel=0.05)
-    assert doubts[held].mean() == pytest.approx(doubts[free].mean(), abs=0.02)
-    assert set(range(100)) <= set(held)
-
-
 @quick
-@given(st.integers(0, 99), st.lists(st.integers(1, 400), min_size=2, max_size=6))
-def test_adaptive_rounds_hold_every_class_with_sound_weights(seed, class_sizes):
-    labels = np.repeat(np.arange(len(class_sizes)), class_sizes)
-    doubt = np.random.default_rng(seed).beta(0.1, 2, len(labels))
-    for _, selection in play(AdaptiveRule(), labels, lambda *_: True, 8, doubt):
-        assert set(labels[selection.rows]) == set(labels)
-        assert 0.999 < selection.weights.min() <= selection.weights.max() < 1 / 0.03 + 1e-3
-        small = np.flatnonzero(np.array(class_sizes)[labels] <= 16)
-        assert set(small) <= set(selection.rows)
-
-
-def test_adaptive_visits_rows_as_often_as_they_are_doubted_and_forgets_none():
-    labels, doubt = np.arange(3000) % 2, np.repeat([0.0, 0.25, 0.9], 1000)
-    played = play(AdaptiveRule(residue=0.05), labels, lambda *_: True, 41, doubt)[:-1]
-    easy, middling, hard = np.bincount(np.concatenate([s.rows for _, s in played]), minlength=3000).reshape(3, -1)
-    assert 1 <= easy.min() <= easy.max() < middling.min() <= middling.max() < hard.min()
-    assert hard.min() == 40
-
-
-@quick
-@given(st.integers(0, 99), st.lists(st.integers(20, 900), min_size=2, max_size=6))
-def test_adaptive_spreads_each_class_evenly_over_a_round(seed, class_sizes):
-    labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(class_sizes)), class_sizes))
-    for _, selection in play(AdaptiveRule(), labels, lambda *_: True, 4, np.full(len(labels), 0.3)):
-        so_far = np.eye(len(class_sizes))[labels[selection.rows]].cumsum(0)
-        even = np.arange(1, len(so_far) + 1)[:, None] / len(so_far) * so_far[-1]
-        assert np.abs(so_far - even).max() < len(class_sizes)
+@given(st.integers(0, 99))
+def test_sparse_cells_match_a_dense_table(seed):
+    rng, tally, dense = np.random.default_rng(seed), CellTally.empty(20), np.zeros((20, 4, 3), int)
+    for _ in range(12):
+        rows = rng.permutation(20)[: rng.integers(1, 9)]
+        dense[rows] = rng.integers(3, size=(len(rows), 4, 3)) * (rng.random((len(rows), 4, 1)) < 0.4)
+        at = np.nonzero(dense[rows].any(2))
+        cells = np.column_stack([*at, dense[rows][at]]).astype(np.int32)
+        tally.update({"row": rows, "position": np.arange(len(rows)), "cells": cells}, np.arange(len(rows)))
+        asked = rng.permutation(20)[:7]
+        assert tally.counts(asked, 4).tolist() == dense[asked].sum(0).tolist()
+    copy = CellTally.empty(20)
+    copy.load_state_dict(tally.state_dict())
+    assert np.array_equal(copy.members(), np.nonzero(dense[..., 0] + dense[..., 2]))
 
 
 @quick
@@ -143,34 +112,16 @@ def test_ranks_within_groups(groups):
     assert ranks_within(np.array(groups, int)).tolist() == [groups[:i].count(group) for i, group in enumerate(groups)]
 
 
-def test_a_rare_class_is_not_thinned():
-    labels = np.repeat([0, 1], [5000, 100])
-    last = play(AdaptiveRule(), labels, lambda *_: True, 20)[-1][0]
-    assert last.class_rows[0] < 500
-    assert last.class_rows[1] == 100
-
-
-def test_a_forgotten_class_comes_back():
-    labels = np.arange(2000) % 2
-    played = play(AdaptiveRule(), labels, lambda number, rows: (labels[rows] == 0) | (number < 6), 20)
-    assert played[4][0].class_rows[1] < 150
-    assert played[-1][0].class_rows[1] == 1000
-    assert played[-1][0].class_rows[0] < 150
-    assert played[-1][0].learned_classes == [0]
-
-
 @quick
 @given(st.floats(0.01, 1), st.integers(1, 50), st.integers(200, 5000), st.sampled_from([1, 2, 6]))
 def test_allowances_never_exceed_the_budget(budget, rounds, size, unit):
     left = max(unit, int(budget * rounds * size))
     for index in range(rounds):
-        most, last = allowance(left, rounds - index, size, index == 0, unit)
-        assert unit <= most <= left
+        most = affordable(allowance(left, rounds - index, size, index == 0), left, 12 * unit, unit, index == 0)
+        assert unit * (index == 0) <= most <= left
         assert most % unit == 0
-        left -= min(most, size)
-        if last:
-            break
-    assert last
+        left -= most
+    assert left < unit
 
 
 @pytest.mark.parametrize(
@@ -204,6 +155,8 @@ def test_a_rules_mistakes_are_named(selection, message):
         ({"rule": PaperRule(), "residue": 0.2}, "ignores residue"),
         ({"rule": "paper", "budget": 0.5}, "Remove budget"),
         ({"metric": "accuracy"}, "metric must be"),
+        ({"screen": "yes"}, "screen must be"),
+        ({"rule": "paper", "screen": True}, "never screens"),
         ({"task": "ner"}, "task must be"),
     ],
 )
@@ -227,8 +180,8 @@ def test_settings_share_no_name_with_training_arguments():
 def test_a_history_of_another_version_is_refused():
     text = History(records=[RoundRecord(1, 5, [0.5], [], [5], 0.1)]).to_json()
     assert History.from_json(text)[0].datapoints == 5
-    with pytest.raises(ValueError, match="version 2"):
-        History.from_json(text.replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="version 3"):
+        History.from_json(text.replace('"version": 2', '"version": 3'))
 
 
 def test_selection_loads_without_torch():

@@ -1,0 +1,284 @@
+"""Moving a run through its steps, windows and rounds."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..introspect.model import class_names, screening_cost
+from ..selection.history import History
+from ..selection.rule import KeepAll, WindowRule
+from ..tasks.base import Stats
+from . import checkpoint, messages
+from .batches import Window
+from .feeder import Feeder
+from .loader import Batch
+from .planner import Planner
+from .processes import gather, on_main
+from .recorder import concatenated
+from .screen import LossFunction, Screener
+from .source import Source
+from .stepper import Observed, Stepper
+
+
+class Clock:
+    """The pieces of a step, for a loop that is not ours to write. With no `screen_loss`, nothing is screened."""
+
+    def __init__(
+        self, source: Source, stepper: Stepper, screen_loss: LossFunction | None, log: Callable[[str], None]
+    ) -> None:
+        self.source, self.stepper, self.state, self.info, self._log = source, stepper, stepper.state, stepper.info, log
+        self.planner, self.feeder = Planner(self.state, source), Feeder(source, self.state.seed)
+        self.screener = screen_loss and Screener(
+            self.info, screen_loss, self.feeder.loader.fetcher, source.layout.batch_size, source.device
+        )
+        self._batches: deque[Batch] = deque()
+        self._step_size = self._requested = 0
+        self._serving = self._in_step = self._opened = False
+        self._said: set[str] = set()
+
+    @property
+    def history(self) -> History:
+        """One `RoundRecord` for each finished round."""
+        return self.state.history
+
+    @property
+    def epoch(self) -> int:
+        """The index of the epoch that the next step is in."""
+        return self.state.progress.position // self.state.round_steps
+
+    def open_round(self) -> None:
+        """Draw the next round's rows, unless one is open."""
+        state, progress = self.state, self.state.progress
+        if progress.stopped:
+            return
+        if not self._serving:
+            self.feeder.epoch = self.epoch
+            self.feeder.loader.fetcher.set_epoch(self.epoch)
+        if state.in_round:
+            return
+        rows, sizes = self.source.draw(self.epoch)
+        state.size_full_run(len(rows))
+        progress.allowance, selection, start = (
+            self.planner.allowance(),
+            state.selection,
+            self.epoch * state.round_steps,
+        )
+        if selection is not None and state.rule.ordered and self.source.shuffles and not progress.blind:
+            rows = selection.rows
+        queue = Window(
+            start, start + state.round_steps, 0, rows, sizes[: len(self.source.loader) * state.layout.processes]
+        )
+        if isinstance(state.rule, WindowRule) and (selection is None or selection.weights is None):
+            # A plain Trainer's checkpoint may be from the middle of an epoch.
+            state.queue = queue.after(queue.front(progress.position - start, state.layout))
+        else:
+            state.windows = [self.planner.whole_round(replace(queue, sizes=sizes))]
+            state.queue = Window(state.windows[0].end, queue.end)
+        state.selection = None
+
+    def next_step(self) -> list[Any]:
+        """The batches of the next step. Follow each with `watching`, the step with `updating`, then `end_step`."""
+        state, progress = self.state, self.state.progress
+        self._batches.clear()
+        self._step_size = 0
+        if not progress.stopped:
+            if not self._serving:
+                self.open_round()
+                self._open_window()
+            window = state.windows[0]
+            self._step_size = window.batches_at(progress.position, state.layout)
+            self._batches.extend(self.feeder.next_batch(window) for _ in range(self._step_size))
+            window.done += self._step_size
+        progress.position, self._in_step = progress.position + 1, True
+        return [batch.inputs for batch in self._batches]
+
+    def next_is_idle(self) -> bool:
+        """Whether the next step is idle and in the same window."""
+        position, windows = self.state.progress.position, self.state.windows
+        return bool(windows) and position < windows[0].end and not windows[0].batches_at(position, self.state.layout)
+
+    def watching(self, model: nn.Module, inputs: Any) -> AbstractContextManager[list[Tensor]]:
+        return self.stepper.watching(model, inputs, self._batches.popleft(), self.state.windows[0], self._step_size)
+
+    def updating(self, optimizer: Any) -> AbstractContextManager[None]:
+        self._begin_selecting()
+        return self.stepper.updating(optimizer, self.state.windows[0])
+
+    def end_step(self) -> None:
+        state, progress = self.state, self.state.progress
+        if not self._in_step:
+            return
+        self._in_step = False
+        if not self._opened:
+            self._opened = True
+            self._say(messages.opening_line(state, blind := self.stepper.observed.blind, self.stepper.unmerged))
+            self._said.add(blind or "")
+        if progress.position % state.round_steps == 0:
+            self._close_round()
+        elif state.windows and progress.position >= state.windows[0].end:
+            self._close_window()
+
+    def skip_round(self) -> None:
+        """Go on to the next epoch now."""
+        progress, steps = self.state.progress, self.state.round_steps
+        progress.position, self._in_step = -(-progress.position // steps) * steps, False
+        self._close_round()
+
+    def finish(self) -> None:
+        """Record a round that the end of training cut short. Checkpoints keep it open, so a longer run can go on."""
+        state, history = self.state, self.history
+        if history.finished:
+            return
+        if state.progress.position < state.full_steps and not state.progress.stopped:
+            # The caller ended the run, as it would have ended a full one: the rest is not PDD's saving.
+            history.full_datapoints = state.plain_cost(state.progress.position)
+        self._close_round()
+        history.finished = True
+        self.feeder.loader.close()
+        self._say(messages.closing_line(history))
+
+    def write(self, folder: Path, here: bool) -> None:
+        """Save the run, if `here` is a process that writes. A step that is under way will be taken again."""
+        stats, observed = self._gather()
+        if here:
+            undone = self._step_size if self._in_step else None
+            checkpoint.save(folder, self.state, stats, vars(observed), self.source, undone)
+
+    def read(self, folder: Path) -> None:
+        state = self.state
+        saved = checkpoint.load(folder, state, self.source, self.feeder.loader.fetcher)
+        self.info.task, self.stepper.observed = state.task, Observed(**saved.observed)
+        # They are every process's statistics, so one process takes them.
+        self.stepper.recorder.stats = saved.stats if self.source.rank == 0 else {}
+        if (saved.layout, saved.round_steps) != (state.layout, state.round_steps):
+            windows = list(state.windows)
+            if windows:
+                self._close_window()
+            checkpoint.recut(state, windows, saved, len(self.source.loader))
+
+    def _say(self, line: str) -> None:
+        if self.source.rank == 0 and line not in self._said:
+            self._log(line)
+        self._said.add(line)
+
+    def _begin_selecting(self) -> None:
+        state, info = self.state, self.info
+        if state.selector is not None or info.task is None:
+            return
+        if not info.task.num_classes and not isinstance(state.rule, WindowRule | KeepAll):
+            raise ValueError(
+                f"The rule {state.config.rule_name!r} needs classes, but {messages.NO_CLASSES}. Return them under the "
+                "key 'logits', or use the default rule."
+            )
+        state.set_task(info.task)
+        state.history.class_names = class_names(
+            info.model, self.source.loader.dataset, info.keys, info.task.num_classes
+        )
+
+    def _plan_window(self) -> None:
+        queue = self.state.queue
+        assert queue is not None
+        window = on_main(lambda: self.planner.next_window(queue))
+        self.state.queue = queue.after(window)
+        self.state.windows.append(window)
+
+    def _open_window(self) -> None:
+        state, windows = self.state, self.state.windows
+        if not windows:
+            self._plan_window()
+        if not self._requested:
+            self.feeder.request(windows[0])
+        items = self.feeder.hold(windows[0])
+        if not windows[0].decided:
+            self._screen(items, windows[0])
+            windows[0] = on_main(lambda: self.planner.decide(windows[0]))
+        self.feeder.start(windows[0])
+        state.progress.merged, self._serving = windows[0].merged, True
+        # Workers need the next window's rows before this one ends, so it is planned on older statistics.
+        if (
+            self.source.loader.num_workers
+            and len(windows) == 1
+            and windows[0].end % state.round_steps
+            and windows[0].end < state.full_steps
+        ):
+            self._plan_window()
+        for window in windows[1:]:
+            self.feeder.request(window)
+        self._requested = len(windows) - 1
+
+    def _screen(self, items: dict[int, Any], window: Window) -> None:
+        assert self.screener is not None
+        progress, stats, failure = self.state.progress, {}, None
+        try:
+            stats = self.screener(items, self.source.rank * len(window.candidates), progress.heads, progress.formula)
+        except Exception as error:
+            if self.state.config.screen:
+                error.add_note("This was in PDD's screen, a forward pass in evaluation mode. Remove screen=True.")
+                raise
+            failure = f"{type(error).__name__}: {error}"
+        parts, failures, heads = zip(*gather((stats, failure, progress.heads)), strict=True)
+        progress.heads = max(heads, key=len)
+        if stats := concatenated(list(parts)):
+            progress.screened += len(stats["row"])
+        if any(failures):
+            progress.screening_cost, progress.screen_failed = None, True
+            self._say(f"PDD: screening is off from here on. {next(filter(None, failures))}")
+        elif stats:
+            self._observe(stats, screened=True)
+
+    def _observe(self, stats: Stats, screened: bool = False) -> None:
+        assert self.state.selector is not None
+        if self.state.selector.observe(stats, screened):
+            self._say(messages.CHANGED_ROWS)
+
+    def _gather(self) -> tuple[Stats, Observed]:
+        """All processes' statistics for the open window, and what they have seen of the loss."""
+        stats = self.stepper.recorder.flush(self.state.windows[0]) if self.state.windows else {}
+        parts, observed = zip(*gather((stats, self.stepper.observed)), strict=True)
+        return concatenated(list(parts)), Observed.combined(observed)
+
+    def _close_window(self) -> None:
+        state, progress = self.state, self.state.progress
+        self._begin_selecting()
+        stats, observed = self._gather()
+        window, self.stepper.recorder.stats, self._serving = state.windows.pop(0), {}, False
+        if observed.blind and not progress.blind and observed.blind not in self._said:
+            self._say(f"PDD: no row is dropped by difficulty from here on: {observed.blind}.")
+        progress.blind, progress.row_bytes, progress.formula = (
+            progress.blind or observed.blind,
+            observed.row_bytes,
+            observed.formula,
+        )
+        if self.screener and not progress.screen_failed and progress.screening_cost is None:
+            progress.screening_cost = screening_cost(self.info.model, observed.sequences)
+        if stats:
+            progress.datapoints += len(real := ~stats["padding"])
+            self._observe({name: values if name == "cells" else values[real] for name, values in stats.items()})
+        if state.selector is not None:
+            state.selector.close_window(window.candidates)
+
+    def _close_round(self) -> None:
+        state, progress = self.state, self.state.progress
+        if state.windows:
+            self._close_window()
+        if not state.in_round:
+            return
+        state.windows.clear()
+        self.feeder.loader.end_epoch()
+        self._requested = 0
+        if (selector := state.selector) is not None:
+            share = None if state.config.budget is None else self.planner.allowance() / self.history.round_datapoints
+            record, state.selection = on_main(
+                lambda: selector.decide(progress.number, progress.datapoints, progress.screened, share)
+            )
+            selector.start_round()
+            self.history.records.append(record)
+            self.history.class_sizes = selector.class_sizes().tolist()
+            progress.stopped = not len(state.selection.rows)
+            self._say(messages.round_line(self.history, state.rounds))
+        state.queue, progress.number, progress.datapoints, progress.screened = None, progress.number + 1, 0, 0

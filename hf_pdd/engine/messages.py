@@ -1,0 +1,79 @@
+"""What a run tells its user and its trackers."""
+
+import numpy as np
+
+from ..selection.history import History
+from ..selection.rule import KeepAll
+from .state import RunState
+
+UNSEEN_TERM = "a term of the loss does not pass through the model's outputs, so a row's difficulty cannot be told"
+UNSEEN_BACKWARD = "the training step does not call accelerator.backward, so its loss cannot be seen"
+NO_CLASSES = "the model's output is not class scores"
+CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
+
+
+def opening_line(state: RunState, blind: str | None, unmerged: str | None) -> str:
+    """`blind` says why difficulty cannot be trusted. `unmerged` names an optimizer whose steps cannot be merged."""
+    settings, rule, rounds = dict(state.history.settings), state.rule, state.rounds
+    name = settings.pop("rule")
+    details = ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
+    line = f"PDD: rule {name!r} ({details}), up to {_count(rounds, 'round')} over {state.num_rows:,} rows."
+    if blind:
+        outcome = "drops no row" if state.config.budget is None else "meets the budget with random rows"
+        return f"{line} It {outcome}: {blind}."
+    if state.config.budget is None and isinstance(rule, KeepAll):
+        return f"{line} It only observes."
+    if state.config.budget is None and rule.full_rounds >= rounds:
+        fix = "Raise num_train_epochs" + (" or lower warmup_rounds" if getattr(rule, "warmup_rounds", 0) else "")
+        return f"{line} It cannot act in this run: it drops nothing before round {rule.full_rounds + 1}. {fix}."
+    if unmerged:
+        return f"{line} Steps are not merged: that needs SGD or the Adam family, and {unmerged} is left as it is."
+    return line
+
+
+def round_line(history: History, rounds: int) -> str:
+    record = history[-1]
+    weakest = ", ".join(
+        f"{name if name.isprintable() else repr(name)} {score:.2f}" for name, score in history.hardest_classes(3)
+    )
+    screened = f" and {record.screened:,} screened" if record.screened else ""
+    line = (
+        f"PDD round {record.round}/{rounds}: {record.datapoints:,} rows trained on{screened} "
+        f"({record.cost / history.round_datapoints:.0%})"
+    )
+    learned = f"{len(record.learned_classes)}/{np.count_nonzero(history.class_sizes)} classes learned"
+    return f"{line}, {learned}; weakest {history.settings['metric']}: {weakest}" if weakest else line
+
+
+def closing_line(history: History) -> str:
+    screened = f" and {history.screened:,} screened rows (a third each)" if history.screened else ""
+    return (
+        f"PDD: {history.datapoints:,} datapoints{screened} in {_count(len(history), 'round')}, "
+        f"{history.cost / max(history.full_datapoints, 1):.1%} of a full run's {history.full_datapoints:,}."
+    )
+
+
+def scalars(state: RunState) -> dict[str, float]:
+    """For log entries. Scores and the loss over all rows date from the last round's end."""
+    history, number, rows = state.history, state.progress.number, state.round_datapoints
+    # At a round's last step it is already closed, and the entry is about that round.
+    if not state.in_round and history:
+        number, rows = history[-1].round, history[-1].datapoints
+    values: dict[str, float] = {
+        "pdd/round": number,
+        "pdd/rows": rows,
+        "pdd/datapoints": history.datapoints + state.round_datapoints,
+        "pdd/screened": history.screened + state.progress.screened,
+    }
+    if history and any(history.class_sizes):
+        record = history[-1]
+        scores = np.array(record.scores)[np.flatnonzero(history.class_sizes)]
+        values["pdd/learned_classes"] = len(record.learned_classes)
+        values["pdd/mean_score"], values["pdd/min_score"] = float(scores.mean()), float(scores.min())
+        if record.loss is not None:
+            values["pdd/loss_all_rows"] = record.loss
+    return values
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

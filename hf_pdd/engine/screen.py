@@ -1,0 +1,117 @@
+"""Screening: a forward pass that gives rows their difficulty before they are chosen, and leaves no trace."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+
+from ..introspect import rows as row_facts
+from ..introspect.graph import nearest_module
+from ..tasks.base import Stats
+from .batches import Window
+from .loader import Batch, Fetcher, preserved_rng
+from .probe import ModelInfo
+from .processes import rank_and_count
+from .recorder import Recorder, new_probe
+
+LossFunction = Callable[[nn.Module, Any], Tensor]
+
+_LARGEST_BUFFER = 2**20
+
+
+@dataclass
+class Screener:
+    info: ModelInfo
+    loss_fn: LossFunction
+    fetcher: Fetcher
+    batch_size: int
+    device: torch.device | None
+
+    def __call__(self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None) -> Stats:
+        """Statistics of `items`, which are keyed by row. Every process must call it.
+
+        `heads` names the modules from which gradients are on, and is filled in by the first call. `formula` is that
+        of the training loss, where autograd shows it.
+        """
+        with preserved_rng(self.device), _evaluating(self.info.model), torch.enable_grad():
+            if not items:
+                return {}
+            lengths = np.maximum(row_facts.lengths(list(items.values())), 1)
+            order = np.argsort(-lengths, kind="stable")
+            rows, lengths, recorder, start = np.array(list(items))[order], lengths[order], Recorder(self.info), 0
+            while start < len(rows):
+                # Twice a training batch's padded size. Finding the heads takes a whole graph, so two rows do for it.
+                size = self.batch_size * min(2 * lengths[0] // lengths[start], 8) if heads else 2
+                part = rows[start : start + size].tolist()
+                self._run(self.fetcher.collate([items[row] for row in part], part, start), recorder, heads, formula)
+                start += size
+        return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)]))
+
+    def _run(self, batch: Batch, recorder: Recorder, heads: list[str], formula: list[str] | None) -> None:
+        model, inputs = self.info.model, send_to_device(batch.inputs, self.device) if self.device else batch.inputs
+        probe = new_probe(self.info, inputs, batch)
+        with _gradients_from(model, heads), probe.attached(model):
+            loss = self.loss_fn(model, inputs)
+        graph = probe.on_loss(loss)
+        if graph.hidden or not graph.reached or formula not in (None, graph.formula):
+            raise ValueError("In evaluation mode the loss is not the one that is trained on.")
+        if not heads:
+            heads += sorted({nearest_module(model, edge) or "" for edge in graph.reached})
+        for gradient in torch.autograd.grad(loss, [GradientEdge(*edge) for edge in graph.reached]):
+            probe.add_gradient(gradient)
+        recorder.add(probe, batch, loss, probe.difficulty())
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode, on copies of the buffers. Afterwards each module has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [
+        (module, name, buffer)
+        for module, _ in modes
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.numel() <= _LARGEST_BUFFER
+    ]
+    try:
+        for module, name, buffer in buffers:
+            setattr(module, name, copy := buffer.clone())
+            # A checkpoint holds only the main process's BatchNorm statistics, so all must screen with those.
+            if name.startswith("running_") and rank_and_count()[1] > 1:
+                torch.distributed.broadcast(copy, 0)
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)
+
+
+@contextmanager
+def _gradients_from(model: nn.Module, heads: list[str]) -> Iterator[None]:
+    """Turn gradients off from the model's entry to its first head, so that the body keeps no activations."""
+    outside: list[bool] = []
+
+    def enter(*_: Any) -> None:
+        outside.append(torch.is_grad_enabled())
+        torch.set_grad_enabled(not heads and outside[-1])
+
+    def restore(*_: Any) -> None:
+        if outside:
+            torch.set_grad_enabled(outside[-1])
+
+    def leave(*_: Any) -> None:
+        torch.set_grad_enabled(outside.pop())
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(enter))
+        for name in heads:
+            hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(restore))
+        hooks.enter_context(model.register_forward_hook(leave, always_call=True))
+        yield

@@ -1,1 +1,0 @@
-"""Fitting rounds of changing length into `Trainer`."""

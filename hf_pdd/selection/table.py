@@ -1,0 +1,46 @@
+"""The store of per-sample statistics."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .tally import Arrays
+
+# Bits of `RowTable.flags`. The first two last for a round, and the third for a window.
+TRAINED, JUDGED, SCREENED = 1, 2, 4
+
+
+@dataclass
+class RowTable:
+    """Each row's latest values: 14 bytes a row, and 8 more in a `LabelTally`."""
+
+    losses: np.ndarray
+    confidences: np.ndarray
+    doubts: np.ndarray
+    visits: np.ndarray
+    """Passes through the model, counted up to 2."""
+    flags: np.ndarray
+    fingerprints: np.ndarray
+    """A hash of the row as it was fetched; 0 where none was taken."""
+    lengths: np.ndarray
+    """A sequence's length on a log scale; 0 if unknown."""
+
+    @classmethod
+    def empty(cls, num_rows: int) -> "RowTable":
+        losses, confidences = np.full(num_rows, np.nan, np.float32), np.zeros(num_rows, np.float32)
+        return cls(
+            losses, confidences, np.ones(num_rows, np.float16), *(np.zeros(num_rows, np.uint8) for _ in range(4))
+        )
+
+    def update(self, stats: Arrays, chosen: np.ndarray) -> None:
+        rows, loss, doubt = (stats[name][chosen] for name in ("row", "loss", "doubt"))
+        # A row's first value may come from an untrained model, and a failed step says nothing: neither is averaged.
+        alone = (self.visits[rows] < 2) | np.isnan(self.losses[rows]) | np.isnan(loss)
+        self.doubts[rows] = np.where(alone, doubt, (self.doubts[rows] + doubt) / 2)
+        self.losses[rows], self.confidences[rows] = loss, stats["confidence"][chosen]
+        self.visits[rows] = np.minimum(self.visits[rows] + 1, 2)
+        if "fingerprint" in stats:
+            self.fingerprints[rows], self.lengths[rows] = stats["fingerprint"][chosen], stats["length"][chosen]
+
+    def flagged(self, flag: int, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return self.flags[rows] & flag > 0

@@ -1,0 +1,136 @@
+"""The run has Trainer's steps, whatever it drops; and a plain loop gets the same rule."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from toys import INTERVALS, Events, Net, Spy, blobs, build, flat, scripted, trained, trainer_and_loop, weights_of
+from transformers import Trainer, TrainerCallback, default_data_collator
+
+from hf_pdd import Engine, PDDConfig
+
+DATA = blobs(700, spread=0.4)
+CONFIGS = {
+    "default": PDDConfig,
+    "screening": lambda: PDDConfig(screen=True),
+    "own rule": lambda: scripted(range(100), range(3)),
+    "budget": lambda: PDDConfig(budget=0.3),
+    "paper": lambda: PDDConfig.paper(warmup_rounds=0),
+}
+
+
+@pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 3}, {"max_steps": 101}], ids=str)
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_callback_sees_what_it_sees_under_trainer(tmp_path, name, settings):
+    def run(folder, **kwargs):
+        extra = {"eval_dataset": blobs(20)}
+        trainer = build(
+            tmp_path / folder, data=DATA, extra=extra, num_train_epochs=3, **INTERVALS, **settings, **kwargs
+        )
+        seen = Events(trainer).seen
+        trainer.train()
+        if name == "paper":  # after its stop there are no gradients for this event to be about
+            seen = [event for event in seen if event[0] != "on_pre_optimizer_step"]
+        return trainer, seen, sorted(path.name for path in (tmp_path / folder).glob("checkpoint-*"))
+
+    trainer, *ours = run("ours", config=CONFIGS[name]())
+    assert ours == list(run("theirs", cls=Trainer)[1:])
+    assert trainer.pdd_history.datapoints < 0.8 * trainer.pdd_history.full_datapoints
+
+
+def test_an_idle_step_does_no_work_and_logs_the_real_steps_values(tmp_path):
+    trainer = build(tmp_path, scripted(range(32)), num_train_epochs=2, logging_steps=1, weight_decay=0.1)
+    spy, weights, gradients = Spy(trainer), [], []
+
+    class Note(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **kwargs):
+            gradients.append(model.head.weight.grad.norm().item())
+
+        def on_step_end(self, *args, model, **kwargs):
+            weights.append(flat(copy.deepcopy(model)))
+
+    trainer.add_callback(Note())
+    trainer.train()
+    assert len(spy.rounds[1]) == 2
+    assert [not torch.equal(weights[step], weights[step - 1]) for step in range(8, 16)] == [
+        True,
+        False,
+        False,
+        False,
+    ] * 2
+    for values in ([entry[key] for entry in trainer.state.log_history[:16]] for key in ("loss", "grad_norm")):
+        assert values[8:] == pytest.approx([values[8]] * 4 + [values[12]] * 4)
+        assert min(values) > 0
+    assert len(set(gradients)) == 10
+    assert all(parameter.grad is None for parameter in trainer.model.parameters())
+
+
+def test_tokens_and_operations_are_counted_for_real_batches_only(tmp_path):
+    model = Net()
+    model.main_input_name, model.num_parameters = "x", lambda **_: 10
+    settings = {"num_train_epochs": 2, "include_num_input_tokens_seen": "all", "gradient_accumulation_steps": 3}
+    state = trained(tmp_path, scripted(range(64)), model=model, **settings).state
+    assert (state.num_input_tokens_seen, state.total_flos) == (5 * 184, 6 * 10 * 5 * 184)
+
+
+def test_an_evaluation_with_the_prefix_train_is_left_alone(tmp_path):
+    found = []
+
+    class OnTrain(TrainerCallback):
+        def on_epoch_end(self, *args, **kwargs):
+            found.append(trainer.evaluate(DATA, metric_key_prefix="train"))
+
+    settings = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    extra = {"callbacks": [OnTrain()], "eval_dataset": blobs(20)}
+    trainer = build(tmp_path, data=DATA, extra=extra, num_train_epochs=2, **settings)
+    trainer.train()
+    assert [m["train_samples_per_second"] * m["train_runtime"] for m in found] == pytest.approx([700] * 2, rel=0.02)
+    assert not [key for metrics in found for key in metrics if "pdd" in key]
+    trainer.evaluate(blobs(20), metric_key_prefix="test")
+    trainer.evaluate(DATA, metric_key_prefix="train")
+    trainer.create_model_card()
+    assert "Test loss" in (tmp_path / "README.md").read_text()
+
+
+def test_training_batches_have_trainers_sizes(tmp_path):
+    """Each new size would be compiled anew."""
+    trainer = build(tmp_path, data=DATA, num_train_epochs=10)
+    spy = Spy(trainer)
+    trainer.train()
+    assert len({len(batches) for batches in spy.rounds}) > 2
+    assert {len(rows) for batches in spy.rounds for rows, _ in batches} <= {16, 700 % 16}
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("name", ["default", "screening", "paper"])
+def test_a_plain_loop_ends_on_the_trainers_weights(tmp_path, name, accumulation):
+    trainer, model = trainer_and_loop(tmp_path, CONFIGS[name](), accumulation)
+    assert torch.equal(flat(model), weights_of(trainer))
+
+
+def test_a_plain_loop_resumes_from_the_middle_of_a_window(tmp_path):
+    def run(saved=None):
+        model, loader = Net(), DataLoader(DATA, 16, shuffle=True, collate_fn=default_data_collator)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        engine = Engine(model, loader, lambda model, batch: model(**batch)["loss"], 3, PDDConfig(screen=True))
+        kept, count = None, 0
+        if saved:
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+            engine.load(tmp_path)
+        for _ in range(engine.epoch, 3):
+            for step in engine.steps():
+                for batch in step:
+                    engine.backward(batch)
+                    engine.step(optimizer)
+                    optimizer.zero_grad()
+                if (count := count + 1) == 50 and not saved:
+                    kept = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+                    engine.save(tmp_path)
+        return flat(model), engine.history, kept
+
+    weights, history, saved = run()
+    resumed, resumed_history, _ = run(saved)
+    assert torch.equal(resumed, weights)
+    assert resumed_history == history
