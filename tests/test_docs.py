@@ -30,6 +30,11 @@ def test_existing_projects_page():
     assert history.datapoints < history.full_datapoints
 
 
+def test_plain_loop_page():
+    history = run_page("docs/plain-loop.md")["pdd"].history
+    assert history.datapoints < history.full_datapoints / 1.5
+
+
 def test_tasks_page(capsys):
     run_page("docs/tasks.md")
     assert capsys.readouterr().out.count("PDD round 6/6") == 3
@@ -64,7 +69,7 @@ def test_recipes_page(tmp_path):
     assert run_page("docs/recipes.md", pipeline=pipeline, timm=timm)["RECIPE"].name == "glyphs"
 
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_every_page_with_python_is_run():

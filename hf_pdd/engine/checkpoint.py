@@ -10,7 +10,7 @@ import torch
 from ..introspect.labels import find_labels
 from ..tasks.base import Stats
 from . import storage
-from .batches import BatchLayout, Window, batch_sizes, cut
+from .batches import BatchLayout, Window, batch_sizes, cut, refill
 from .loader import Fetcher, Request, preserved_rng
 from .source import Source
 from .state import RunState, changed_data
@@ -64,7 +64,7 @@ def load(folder: Path, state: RunState, source: Source, fetcher: Fetcher) -> Sav
     return Saved(stats, facts.get("observed", {}), BatchLayout(**facts["layout"]), facts["round_steps"])
 
 
-def recut(state: RunState, windows: list[Window], saved: Saved, epoch_batches: int) -> None:
+def recut(state: RunState, windows: list[Window], saved: Saved, source: Source) -> None:
     """Go on from the same progress in steps of another size. `windows` were planned, and the first is now closed."""
     progress, layout, queue = state.progress, state.layout, state.queue
     start = progress.position // saved.round_steps * state.round_steps
@@ -74,13 +74,22 @@ def recut(state: RunState, windows: list[Window], saved: Saved, epoch_batches: i
     first, end = windows[0] if windows else Window(0, 0), start + state.round_steps
     untrained = slice(first.cursor(saved.layout), first.real)
     rows = first.rows[untrained] if first.decided else first.candidates
-    if whole_round := bool(windows) and not len(first.candidates):
-        sizes = batch_sizes(len(rows), layout)
-    else:
-        rows = np.concatenate([rows, *(window.candidates for window in windows[1:]), queue.candidates])
-        sizes = cut(len(rows), layout.batch_size)
+    old_sizes = [np.diff(first.bounds)[first.done * saved.layout.processes :] if first.decided else first.sizes]
+    if not (whole_round := bool(windows) and not len(first.candidates)):
+        rows = np.concatenate([rows, *(window.candidates for window in (*windows[1:], queue))])
+        old_sizes += [window.sizes for window in (*windows[1:], queue)]
+    # A batch sampler's sizes may stand for a limit on tokens, so they hold.
+    held = not source.uniform and layout.batch_size == saved.layout.batch_size
+    limits = np.repeat(every := np.concatenate(old_sizes), every)[: len(rows)] if held else None
+    sizes = (
+        batch_sizes(len(rows), layout, limits)
+        if whole_round
+        else cut(len(rows), layout.batch_size)
+        if limits is None
+        else refill(limits)
+    )
     # The remaining steps must have room for all the batches. An epoch's last step may be a short one.
-    batches = -(-len(sizes) // layout.processes) + -epoch_batches % layout.accumulation
+    batches = -(-len(sizes) // layout.processes) + -source.epoch_batches % layout.accumulation
     progress.position = max(start, min(progress.position, end + batches // -layout.accumulation))
     rest = Window(progress.position, end, queue.offset)
     if whole_round:

@@ -26,16 +26,17 @@ from .stepper import Observed, Stepper
 
 
 class Clock:
-    """The pieces of a step, for a loop that is not ours to write. With no `screen_loss`, nothing is screened."""
+    """The pieces of a step, for a loop that is not ours to write. `screen_loss` may be a reason not to screen."""
 
     def __init__(
-        self, source: Source, stepper: Stepper, screen_loss: LossFunction | None, log: Callable[[str], None]
+        self, source: Source, stepper: Stepper, screen_loss: LossFunction | str, log: Callable[[str], None]
     ) -> None:
         self.source, self.stepper, self.state, self.info, self._log = source, stepper, stepper.state, stepper.info, log
         self.planner, self.feeder = Planner(self.state, source), Feeder(source, self.state.seed)
-        self.screener = screen_loss and Screener(
-            self.info, screen_loss, self.feeder.loader.fetcher, source.layout.batch_size, source.device
-        )
+        self.screener, self._no_screen = None, screen_loss if isinstance(screen_loss, str) else None
+        if callable(screen_loss) and self.state.config.screen is not False:
+            fetcher = self.feeder.loader.fetcher
+            self.screener = Screener(self.info, screen_loss, fetcher, source.layout.batch_size, source.device)
         self._batches: deque[Batch] = deque()
         self._step_size = self._requested = 0
         self._serving = self._in_step = self._opened = False
@@ -62,7 +63,9 @@ class Clock:
         if state.in_round:
             return
         rows, sizes = self.source.draw(self.epoch)
-        state.size_full_run(len(rows))
+        # A sampler may draw more than the loader's length said, and a full run would cut it off there.
+        taken = sizes[: self.source.epoch_batches * state.layout.processes]
+        state.size_full_run(int(taken.sum()) or len(rows))
         progress.allowance, selection, start = (
             self.planner.allowance(),
             state.selection,
@@ -70,9 +73,7 @@ class Clock:
         )
         if selection is not None and state.rule.ordered and self.source.shuffles and not progress.blind:
             rows = selection.rows
-        queue = Window(
-            start, start + state.round_steps, 0, rows, sizes[: len(self.source.loader) * state.layout.processes]
-        )
+        queue = Window(start, start + state.round_steps, 0, rows, taken)
         if isinstance(state.rule, WindowRule) and (selection is None or selection.weights is None):
             # A plain Trainer's checkpoint may be from the middle of an epoch.
             state.queue = queue.after(queue.front(progress.position - start, state.layout))
@@ -116,7 +117,11 @@ class Clock:
         self._in_step = False
         if not self._opened:
             self._opened = True
-            self._say(messages.opening_line(state, blind := self.stepper.observed.blind, self.stepper.unmerged))
+            self._say(
+                messages.opening_line(
+                    state, blind := self.stepper.observed.blind, self.stepper.unmerged, self._no_screen
+                )
+            )
             self._said.add(blind or "")
         if progress.position % state.round_steps == 0:
             self._close_round()
@@ -159,7 +164,7 @@ class Clock:
             windows = list(state.windows)
             if windows:
                 self._close_window()
-            checkpoint.recut(state, windows, saved, len(self.source.loader))
+            checkpoint.recut(state, windows, saved, self.source)
 
     def _say(self, line: str) -> None:
         if self.source.rank == 0 and line not in self._said:

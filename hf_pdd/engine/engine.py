@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,9 @@ class Engine(Clock):
         max_steps: Replaces `epochs`, if given.
         seed: Seeds the rule and the fetching of screened rows.
         accelerator: The `Accelerator` that prepared the model, the optimizer and the loader, if any.
-        label_names: The key of the labels in a batch, if it is not `labels`, `label` or the last entry of a tuple.
+        label_names: A list with the labels' key or index in a batch, if not `labels`, `label` or a tuple's last.
         batch_size: For a batch sampler without a fixed size, the size to plan with.
-        can_screen: False where the model cannot run outside its wrapper, as under FSDP.
+        no_screen: A reason not to screen, such as a model that cannot run outside its FSDP wrapper.
         log: Gets the run's lines, in the main process.
     """
 
@@ -52,26 +53,30 @@ class Engine(Clock):
         max_steps: int | None = None,
         seed: int = 0,
         accelerator: Any = None,
-        label_names: Sequence[str] = (),
+        label_names: Sequence[str | int] | str = (),
         batch_size: int | None = None,
-        can_screen: bool = True,
+        no_screen: str | None = None,
         log: Callable[[str], None] = tqdm.write,
     ) -> None:
-        config, keys = config or PDDConfig(), label_keys(list(label_names))
+        for name, value in {"epochs": epochs, "accumulation": accumulation, "max_steps": max_steps}.items():
+            if value is not None and not (isinstance(value, Integral) and value > 0):
+                raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
+        config, keys = (
+            config or PDDConfig(),
+            label_keys([label_names] if isinstance(label_names, str) else list(label_names)),
+        )
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
         info = ModelInfo(extract_model_from_parallel(model, keep_torch_compile=False), keys, config.task)
         check_model(info.model)
         source = Source(loader, keys, accumulation, batch_size)
-        screens = can_screen and source.uniform and loader.batch_sampler is not None and config.screen is not False
-        if config.screen and not screens:
-            raise ValueError(
-                "screen=True needs a DataLoader with a batch_size, and a model that is not sharded or replicated "
-                "within a process. Remove screen."
-            )
-        round_steps = max(-(-len(loader) // accumulation), 1)
+        if not source.uniform or loader.batch_sampler is None:
+            no_screen = "the DataLoader has no batch_size"
+        if config.screen and no_screen:
+            raise ValueError(f"screen=True cannot be met: {no_screen}. Remove screen.")
+        round_steps = max(-(-source.epoch_batches // accumulation), 1)
         steps, fixed_rows = max_steps or epochs * round_steps, has_fixed_rows(loader.dataset)
         state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows)
-        super().__init__(source, Stepper(info, state, accelerator), loss_fn if screens else None, log)
+        super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, log)
 
     def steps(self) -> Iterator[list[Any]]:
         """What remains of this epoch: for each step of the full run, its batches. An idle step has none."""
@@ -101,7 +106,7 @@ class Engine(Clock):
         """Call `optimizer.step()`, making up for the idle steps that this one replaces.
 
         Args:
-            optimizer: Its settings change for the length of the call only.
+            optimizer: One of any number. Its settings change for the length of the call only.
         """
         with self.updating(optimizer):
             optimizer.step()

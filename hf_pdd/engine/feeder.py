@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from accelerate.utils import send_to_device
 
+from ..introspect.rows import copied
 from .batches import Window
 from .loader import Batch, Loader, Request, preserved_rng
 from .source import Source
@@ -54,7 +55,9 @@ class Feeder:
             if missing := self._missing(rows):
                 with preserved_rng():
                     fetched = dict(zip(missing, self.loader.take(), strict=True))
-            batch = self.loader.fetcher.collate([self.held.get(row, fetched.get(row)) for row in rows], rows, start)
+            # Copies, since a sampler may repeat a row and a collator may edit it.
+            items = [copied(self.held[row]) if row in self.held else fetched[row] for row in rows]
+            batch = self.loader.fetcher.collate(items, rows, start)
         else:
             batch = self.loader.take()
         if (device := self.source.device) is None or device.type == "cpu":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..selection.history import History
-from ..selection.rule import KeepAll
+from ..selection.rule import KeepAll, WindowRule
 from .state import RunState
 
 UNSEEN_TERM = "a term of the loss does not pass through the model's outputs, so a row's difficulty cannot be told"
@@ -12,7 +12,7 @@ NO_CLASSES = "the model's output is not class scores"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
 
 
-def opening_line(state: RunState, blind: str | None, unmerged: str | None) -> str:
+def opening_line(state: RunState, blind: str | None, unmerged: str | None, no_screen: str | None) -> str:
     """`blind` says why difficulty cannot be trusted. `unmerged` names an optimizer whose steps cannot be merged."""
     settings, rule, rounds = dict(state.history.settings), state.rule, state.rounds
     name = settings.pop("rule")
@@ -27,7 +27,9 @@ def opening_line(state: RunState, blind: str | None, unmerged: str | None) -> st
         fix = "Raise num_train_epochs" + (" or lower warmup_rounds" if getattr(rule, "warmup_rounds", 0) else "")
         return f"{line} It cannot act in this run: it drops nothing before round {rule.full_rounds + 1}. {fix}."
     if unmerged:
-        return f"{line} Steps are not merged: that needs SGD or the Adam family, and {unmerged} is left as it is."
+        line += f" Steps are not merged: that needs SGD or the Adam family, and {unmerged} is left as it is."
+    if no_screen and isinstance(rule, WindowRule) and state.config.screen is None:
+        line += f" It does not screen, so it cannot save in the first epoch: {no_screen}."
     return line
 
 

@@ -56,7 +56,7 @@ class Planner:
             sizes = queue.sizes.tolist()  # Only observing: exactly Trainer's batches, even a last one of one row.
         else:
             sizes = batch_sizes(int(keep.sum()), layout, self._limits(queue, keep))
-        sizes = sizes[: len(self.source.loader) * layout.processes]
+        sizes = sizes[: self.source.epoch_batches * layout.processes]
         window.fill(rows[keep], sizes, None if weights is None else weights[keep])
         # A plain Trainer's checkpoint may be from the middle of an epoch.
         for step in range(window.start, state.progress.position):

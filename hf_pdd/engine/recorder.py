@@ -37,8 +37,8 @@ def new_probe(info: ModelInfo, inputs: Any, batch: Batch) -> Probe:
         found = f"has the keys {list(inputs)}" if isinstance(inputs, Mapping) else f"is a {type(inputs).__name__}"
         raise ValueError(
             f"PDD needs a tensor of labels, but the batch {found}. Call the column `labels`, or name it in "
-            "TrainingArguments(label_names=[...]). For a task without class labels, such as question answering, "
-            "use Trainer."
+            "label_names=[...] of TrainingArguments or Engine. For a task without class labels, such as "
+            "question answering, use Trainer."
         )
     if len(labels) != rows:
         raise ValueError(

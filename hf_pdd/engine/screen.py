@@ -22,8 +22,6 @@ from .recorder import Recorder, new_probe
 
 LossFunction = Callable[[nn.Module, Any], Tensor]
 
-_LARGEST_BUFFER = 2**20
-
 
 @dataclass
 class Screener:
@@ -49,13 +47,20 @@ class Screener:
                 # Twice a training batch's padded size. Finding the heads takes a whole graph, so two rows do for it.
                 size = self.batch_size * min(2 * lengths[0] // lengths[start], 8) if heads else 2
                 part = rows[start : start + size].tolist()
-                self._run(self.fetcher.collate([items[row] for row in part], part, start), recorder, heads, formula)
+                self._run(
+                    self.fetcher.collate([row_facts.copied(items[row]) for row in part], part, start),
+                    recorder,
+                    heads,
+                    formula,
+                )
                 start += size
         return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)]))
 
     def _run(self, batch: Batch, recorder: Recorder, heads: list[str], formula: list[str] | None) -> None:
         model, inputs = self.info.model, send_to_device(batch.inputs, self.device) if self.device else batch.inputs
         probe = new_probe(self.info, inputs, batch)
+        if probe.own is not probe.labels:
+            raise ValueError("The collator mixes rows, so a row would not be trained on as it was screened.")
         with _gradients_from(model, heads), probe.attached(model):
             loss = self.loss_fn(model, inputs)
         graph = probe.on_loss(loss)
@@ -70,27 +75,25 @@ class Screener:
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, on copies of the buffers. Afterwards each module has its own mode again."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [
-        (module, name, buffer)
-        for module, _ in modes
-        for name, buffer in module.named_buffers(recurse=False)
-        if buffer.numel() <= _LARGEST_BUFFER
-    ]
+    """Evaluation mode, on copies of the buffers. Afterwards each module has its own mode and attributes again."""
+    before = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
     try:
-        for module, name, buffer in buffers:
-            setattr(module, name, copy := buffer.clone())
-            # A checkpoint holds only the main process's BatchNorm statistics, so all must screen with those.
-            if name.startswith("running_") and rank_and_count()[1] > 1:
-                torch.distributed.broadcast(copy, 0)
+        for module, _, buffers in before:
+            for name, buffer in buffers.items():
+                module._buffers[name] = copy = row_facts.copied(buffer)
+                # A checkpoint holds only the main process's BatchNorm statistics, so all must screen with those.
+                if name.startswith("running_") and buffer is not None and rank_and_count()[1] > 1:
+                    torch.distributed.broadcast(copy, 0)
         model.eval()
         yield
     finally:
-        for module, training in modes:
-            module.training = training
-        for module, name, buffer in buffers:
-            setattr(module, name, buffer)
+        for module, attributes, _ in before:
+            if module.training != attributes["training"]:
+                module.train(attributes["training"])  # not the flag alone: some adapters merge and unmerge here
+        for module, attributes, buffers in before:
+            for holder, values in ((vars(module), attributes), (module._buffers, buffers)):
+                holder.clear()
+                holder.update(values)
 
 
 @contextmanager

@@ -33,6 +33,7 @@ class Source:
             )
         refuse_streams(loader.dataset)
         self.loader, self.keys, self.num_rows = loader, keys, len(loader.dataset)
+        self.epoch_batches = len(loader)
         self.device: torch.device | None = None
         if prepared:
             self.device = getattr(loader, "device", None) or loader.state.device

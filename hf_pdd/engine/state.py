@@ -35,6 +35,8 @@ class Progress:
     """`Window.merged` of the latest decision."""
     steps_made_up: float = 0.0
     """Idle steps that merged steps have made up for."""
+    cost_correction: int = 0
+    """How much more a full run's earlier epochs drew than they would at the latest one's size."""
     blind: str | None = None
     """Why no row's difficulty can be trusted."""
     screening_cost: float | None = None
@@ -92,12 +94,13 @@ class RunState:
     def plain_cost(self, steps: int) -> int:
         """The datapoints in a full run's first `steps`."""
         size, (rounds, rest) = self.history.round_datapoints, divmod(steps, self.round_steps)
-        return rounds * size + min(size, rest * self.layout.step_rows)
+        return self.progress.cost_correction + rounds * size + min(size, rest * self.layout.step_rows)
 
     def size_full_run(self, draws: int) -> None:
         """Note what a full run costs, given the rows that the sampler draws for an epoch."""
-        step = self.layout.batch_size * self.layout.processes
-        self.history.round_datapoints = max(step, draws - draws % step) if self.layout.drop_last else draws
+        step, before = self.layout.batch_size * self.layout.processes, self.history.round_datapoints
+        size = self.history.round_datapoints = max(step, draws - draws % step) if self.layout.drop_last else draws
+        self.progress.cost_correction += self.progress.position // self.round_steps * (before - size) if before else 0
         self.history.full_datapoints = self.plain_cost(self.full_steps)
         if self.selector is None:
             self.history.earlier_datapoints = self.plain_cost(self.progress.position)

@@ -44,6 +44,7 @@ class Stepper:
         """The optimizer's name, if its steps cannot be merged."""
         self._checked = False
         self._updates: int | None = None
+        self._counted = -1
         self._upstream: list[Tensor] = []
 
     @property
@@ -112,16 +113,18 @@ class Stepper:
     def updating(self, optimizer: Any, window: Window) -> Iterator[None]:
         """Around `optimizer.step()`."""
         progress, count = self.state.progress, min(window.merged, merge.MOST_MERGED)
+        inner = merge.bare(optimizer)
         if self._updates is None:
             # Read once, since it may lie on the device.
-            inner = merge.bare(optimizer)
             states: list[dict[str, Any]] = list(getattr(inner, "state", {}).values())
             self._updates = int(states[0].get("step", 0)) if states else 0
-            self.unmerged = type(inner).__name__ if self.windowed and not merge.can_merge(inner) else None
-        self._updates += 1
-        progress.steps_made_up += count - 1
+        if self._counted != progress.position:  # a step may have several optimizers
+            self._counted, self._updates = progress.position, self._updates + 1
+            progress.steps_made_up += count - 1
         merging: Any = nullcontext()
-        if progress.steps_made_up and not self.unmerged:
+        if self.windowed and not merge.can_merge(inner):
+            self.unmerged = type(inner).__name__
+        elif progress.steps_made_up:
             merging = merge.merged_step(optimizer, count, self._updates, self._updates + progress.steps_made_up)
         scale = self._loss_scale()
         with merging:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..engine.state import RunState
 from ..overrides import overridden
 from ..selection.history import History
 from . import resume
-from .loss import screening_loss
+from .loss import ScreeningLoss, obstacle_to_screening
 from .reporting import Reporting
 from .steps import Steps
 from .upstream import allow_numbered_cpu
@@ -86,7 +86,7 @@ class LoopHooks(Trainer):
         engine = adapter.engine = Engine(
             self.model,
             adapter.loader,
-            partial(screening_loss, self, self.compute_loss),
+            ScreeningLoss(self),
             config=self.pdd_config,
             accumulation=args.gradient_accumulation_steps,
             max_steps=max_steps,
@@ -94,7 +94,7 @@ class LoopHooks(Trainer):
             accelerator=self.accelerator,
             label_names=self.label_names,
             batch_size=args.train_batch_size,
-            can_screen=not (self.is_fsdp_enabled or self.is_deepspeed_enabled or args.n_gpu > 1),
+            no_screen=obstacle_to_screening(self, bool(self.pdd_config.screen)),
             # Printed as Trainer prints its own entries: its logger hides all but warnings by default.
             log=(lambda line: None) if args.log_level in ("error", "critical") else tqdm.write,
         )

@@ -124,7 +124,7 @@ class Steps:
         self.engine.end_step()
         # Trainer would count from where a resumed epoch was taken up.
         epoch, step = divmod(run.progress.position, run.round_steps)
-        state.epoch = epoch + step * run.layout.accumulation / len(self.engine.source.loader)
+        state.epoch = epoch + step * run.layout.accumulation / self.engine.source.epoch_batches
         return theirs(args, state, control)
 
     def drop_gradients(self) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from .labels import filled, find_labels, label_key, label_sums, scalar_labels
+from .rows import copied
 
 
 @dataclass
@@ -96,9 +97,10 @@ class Collator:
 
     def _relabelled(self, index: int, item: Any) -> Any:
         label = filled(find_labels(item, self.keys), index)
+        key: Any = label_key(item, self.keys)
         if isinstance(item, Mapping):
-            return {**item, label_key(item, self.keys) or self.keys[0]: label}
-        return (*item[:-1], label)
+            return {**copied(item), key or self.keys[0]: label}
+        return (*item[:key], label, *item[key:][1:])
 
 
 def _maps(before: list[Any], after: list[Any]) -> bool:

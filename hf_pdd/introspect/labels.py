@@ -14,16 +14,17 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 
-def label_keys(label_names: list[str]) -> list[str]:
+def label_keys(label_names: list[Any]) -> list[str]:
     """Where to look for the labels, best first. Several `label_names` do not say which one the logits are for."""
     return [*(label_names if len(label_names) == 1 else []), "labels", "label", "label_ids"]
 
 
 def label_key(holder: Any, keys: list[str]) -> str | int | None:
-    """The key of the labels in a row or a batch. In a tuple they come last."""
+    """The key of the labels in a row or a batch. In a tuple they come last, unless an index is given."""
     if isinstance(holder, Mapping):
         return next((key for key in keys if holder.get(key) is not None), None)
-    return -1 if isinstance(holder, tuple | list) and len(holder) > 1 else None
+    index = keys[0] if isinstance(keys[0], int) else -1
+    return index if isinstance(holder, tuple | list) and len(holder) > 1 else None
 
 
 def find_labels(holder: Any, keys: list[str]) -> Any:

@@ -1,6 +1,8 @@
 """Cheap facts about a fetched row, whatever it is made of."""
 
+import copy
 import zlib
+from collections import UserDict, deque
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +15,7 @@ from torch.utils.data import Subset
 
 _SEQUENCES = ("input_ids", "input_values")
 _VALUES_HASHED = 1024
+_LARGEST_ARRAY, _LARGEST_NESTED = 2**24, 1024
 
 
 def fingerprint(item: Any) -> int:
@@ -39,6 +42,30 @@ def size_in_bytes(holder: Any) -> int:
         for value in _values(holder)
         if isinstance(value, Tensor | np.ndarray | Image)
     )
+
+
+def copied(value: Any) -> Any:
+    """A copy of what the user's code may change in place: containers, arrays, images and meters.
+
+    `deepcopy` would take too long over token ids, and would copy all that a tensor is a view of.
+    """
+    if isinstance(value, Tensor):
+        return value.clone() if value.numel() <= _LARGEST_ARRAY and not value.requires_grad else value
+    if isinstance(value, np.ndarray | Image):
+        return value.copy() if np.prod(value.size) <= _LARGEST_ARRAY else value
+    if type(value) is tuple:
+        return tuple(map(copied, value))
+    meter = hasattr(value, "update") and hasattr(value, "reset") and not hasattr(value, "close")
+    if not meter and not isinstance(value, list | dict | UserDict | set | deque):
+        return value
+    value = copy.copy(value)
+    entries = getattr(value, "__dict__", {}) if meter else value
+    if isinstance(entries, list | Mapping) and 0 < len(entries) <= _LARGEST_NESTED:
+        for key in (
+            list(entries) if isinstance(entries, Mapping) else () if np.isscalar(entries[0]) else range(len(entries))
+        ):
+            entries[key] = copied(entries[key])  # type: ignore[index]
+    return value
 
 
 def has_fixed_rows(dataset: Any) -> bool:

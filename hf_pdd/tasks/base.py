@@ -33,7 +33,11 @@ class Task(ABC):
 
     @abstractmethod
     def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
-        """Values for each row. `target` is what the step trained on; `own` is the labels before any mixing."""
+        """Values for each row. `target` is what the step trained on; `own` is the labels before any mixing.
+
+        Unless `finish` is overridden: `loss`, `confidence`, `doubt` and `blank` (no label) for each row, and
+        `true_positives`, `false_positives` and `false_negatives` for each row and class.
+        """
 
     @abstractmethod
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from toys import INTERVALS, Events, Net, Spy, blobs, build, flat, scripted, trained, trainer_and_loop, weights_of
 from transformers import Trainer, TrainerCallback, default_data_collator
 
-from hf_pdd import Engine, PDDConfig
+from hf_pdd import Engine, PDDConfig, PDDTrainer
 
 DATA = blobs(700, spread=0.4)
 CONFIGS = {
@@ -134,3 +134,51 @@ def test_a_plain_loop_resumes_from_the_middle_of_a_window(tmp_path):
     resumed, resumed_history, _ = run(saved)
     assert torch.equal(resumed, weights)
     assert resumed_history == history
+
+
+def test_a_plain_loop_takes_several_optimizers_and_labels_at_any_index():
+    x, labels = torch.tensor([row["x"] for row in DATA]), torch.arange(700) % 3
+
+    def run(make):
+        model, loader = Net(), DataLoader(torch.utils.data.TensorDataset(x, labels, labels * 0), 16)
+        engine = Engine(model, loader, lambda model, batch: model(*batch[:2])["loss"], 3, label_names=[1])
+        optimizers = make(model)
+        for step in (step for _ in range(3) for step in engine.steps() if step):
+            engine.backward(*step)
+            for optimizer in optimizers:
+                engine.step(optimizer)
+            model.zero_grad()
+        assert engine.history.class_sizes == [234, 233, 233]
+        assert engine.history.datapoints < 1800
+        return flat(model)
+
+    def adam(module):
+        return torch.optim.AdamW(module.parameters(), 0.05)
+
+    assert torch.equal(run(lambda model: [adam(model)]), run(lambda model: [adam(model.body), adam(model.head)]))
+    assert run(lambda model: [adam(model.body), torch.optim.Adafactor(model.head.parameters())]).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["epochs", "accumulation", "max_steps"])
+def test_an_engine_names_a_bad_count(name):
+    with pytest.raises(ValueError, match=f"{name} must be a whole number above 0"):
+        Engine(Net(), DataLoader(DATA), None, **{name: 0})
+
+
+@pytest.mark.parametrize("lengths", [(40, 80, 120), (120, 80, 40)])
+def test_a_sampler_that_changes_its_length_is_no_saving(tmp_path, lengths):
+    class Curriculum(torch.utils.data.Sampler):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __len__(self):
+            return lengths[self.epoch]
+
+        def __iter__(self):
+            return iter(range(len(self)))
+
+    cls = type("Staged", (PDDTrainer,), {"_get_train_sampler": lambda *_: Curriculum()})
+    history = trained(tmp_path, PDDConfig(rule="none"), cls=cls, num_train_epochs=3).pdd_history
+    assert history.datapoints == history.full_datapoints == (40 + 48 + 48 if lengths[0] == 40 else 240)

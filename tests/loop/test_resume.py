@@ -127,6 +127,22 @@ def test_a_changed_batch_size_carries_on(tmp_path, batch_size, step):
     assert (second.state.epoch, second.lr_scheduler.get_last_lr()[0]) == (5, 0)
 
 
+@pytest.mark.parametrize("rule", ["adaptive", "none"])
+def test_a_batch_samplers_limits_hold_under_another_accumulation(tmp_path, rule):
+    class Limited(PDDTrainer):
+        def get_train_dataloader(self):
+            batches = [*np.arange(80).reshape(-1, 4).tolist(), list(range(80, 120))]
+            return torch.utils.data.DataLoader(
+                self.train_dataset, batch_sampler=batches, collate_fn=self.data_collator
+            )
+
+    trained(tmp_path, PDDConfig(rule=rule), cls=Limited, max_steps=3, **SAVING)
+    resumed = build(tmp_path, PDDConfig(rule=rule), cls=Limited, gradient_accumulation_steps=2)
+    spy = Spy(resumed)
+    resumed.train(resume_from_checkpoint=True)
+    assert [len(rows) for rows, _ in spy.rounds[0]] == [4] * 17 + [40]
+
+
 @pytest.mark.parametrize("step", [8, 11])
 def test_a_plain_checkpoint_continues(tmp_path, step):
     plain = trained(tmp_path, cls=Trainer, model=Net(dropout=0.2), **SAVING)

@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torch.nn import functional
 from toys import Net, Noisy, blobs, build, same_weights, trained
 from transformers import Trainer
 
-from hf_pdd import History, PDDConfig, PDDTrainer
+from benchmarks.networks import SmallCNN
+from hf_pdd import Engine, History, PDDConfig, PDDTrainer
 from hf_pdd.cli import main
 from hf_pdd.engine import planner
 from hf_pdd.selection.adaptive import AdaptiveRule
+from hf_pdd.vision import BatchTransform, ImageBatchMixin, TensorImages
 
 SCREEN = PDDConfig(screen=True)
 DATA = blobs(3000, spread=0.5)
@@ -100,6 +103,7 @@ class Bookkeeping(Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.calls, self.sum, self.meter, self.records = 0, torch.zeros(()), Meter(), {"train": defaultdict(list)}
+        self.by_row, self.nested = np.zeros(2000), [[], []]
         self.model.register_buffer("count", torch.zeros(()))
 
     def compute_loss(self, model, inputs, **kwargs):
@@ -107,6 +111,8 @@ class Bookkeeping(Trainer):
             1 + random.random() + np.random.rand() + torch.rand(())
         )
         self.calls += 1
+        self.by_row[inputs["x"][:, 4].long()] += 1
+        self.nested[1].append(self.calls)
         self.sum += loss.detach()
         self.meter.update(len(inputs["x"]))
         self.records["train"]["loss"].append(loss.item())
@@ -130,6 +136,7 @@ def test_screening_leaves_no_trace(tmp_path, bf16):
     for trainer in (ours, plain):
         own = [entry["own"] for entry in trainer.state.log_history if "own" in entry]
         trainer.kept = trainer.calls, trainer.sum.item(), trainer.meter.total, trainer.records, own
+        trainer.kept += trainer.by_row.tolist(), trainer.nested
     assert ours.kept == plain.kept
     assert ours.model.training
 
@@ -242,3 +249,68 @@ def test_sequences_are_screened_and_trained_in_batches_of_like_length(tmp_path):
     assert trained(tmp_path, SCREEN, model=model, data=data, **settings).pdd_history[1].datapoints < 2000
     assert np.mean(shares[False]) > 0.8
     assert np.mean(shares[True][:16]) < 0.65 < 0.75 < np.mean(shares[True][-16:])
+
+
+def test_a_collator_that_edits_its_rows_does_so_once(tmp_path):
+    def collate(rows):
+        for row in rows:
+            row["x"].append(0.0)
+        return transformers.default_data_collator(rows)
+
+    seen, data = passes(model := Net()), datasets.Dataset.from_list(blobs(400))
+    trained(tmp_path, SCREEN, model=model, data=data, num_train_epochs=2, extra={"data_collator": collate})
+    assert {batch.shape[1] for mode in seen for batch in seen[mode]} == {6}
+
+
+def test_a_cache_and_an_adapter_that_follow_the_mode_are_put_back():
+    class Stateful(Net):
+        size, merged = 0, False
+
+        def train(self, mode=True):
+            self.head.bias.data += (not mode) - self.merged
+            self.merged = not mode
+            return super().train(mode)
+
+        def forward(self, x, labels):
+            if len(x) > self.size:
+                self.size = len(x)
+                self.register_buffer("cache", torch.zeros(len(x), 1))
+            return super().forward(x + self.cache[: self.size][: len(x)], labels)
+
+    model, loader = Stateful(), torch.utils.data.DataLoader(blobs(), 16, collate_fn=transformers.default_data_collator)
+    bias, engine = model.head.bias.tolist(), Engine(model, loader, lambda m, batch: m(**batch)["loss"], config=SCREEN)
+    for step in engine.steps():
+        engine.backward(*step)
+        assert (model.size, len(model.cache), model.merged) == (16, 16, False)
+    assert engine.history.screened == 104
+    assert model.head.bias.tolist() == pytest.approx(bias, abs=1e-6)
+
+
+def test_a_training_step_of_ones_own_is_screened_past_only_on_request(tmp_path, capsys):
+    class Own(PDDTrainer):
+        def training_step(self, *args):
+            return super().training_step(*args)
+
+    settings = {"cls": Own, "data": DATA, "num_train_epochs": 1}
+    assert trained(tmp_path, model=large(), **settings).pdd_history.screened == 0
+    assert "skip your training_step" in capsys.readouterr().out.splitlines()[0]
+    assert trained(tmp_path, SCREEN, **settings).pdd_history.screened > 0
+
+
+def test_rows_that_the_collator_mixes_are_not_screened(tmp_path):
+    def mix(rows):
+        batch = transformers.default_data_collator(rows)
+        return batch | {"labels": functional.one_hot(batch["labels"], 3) * 0.9 + 0.1 / 3}
+
+    with pytest.raises(ValueError, match="collator mixes rows"):
+        trained(tmp_path, SCREEN, extra={"data_collator": mix})
+
+
+def test_images_served_by_the_batch_are_screened(tmp_path):
+    labels = torch.arange(401) % 2
+    data = TensorImages((200 * labels.view(-1, 1, 1, 1) + torch.randint(50, (401, 3, 32, 32))).byte(), labels)
+    cls, extra = type("Images", (ImageBatchMixin, PDDTrainer), {}), {"batch_transform": BatchTransform(shift=1)}
+    settings = {"extra": extra, "num_train_epochs": 3, "learning_rate": 1e-3}
+    history = trained(tmp_path, SCREEN, cls=cls, model=SmallCNN(2), data=data, **settings).pdd_history
+    assert (history[-1].screened, history[-1].scores) == (401, [1, 1])
+    assert history[-1].datapoints < 200
