@@ -21,6 +21,7 @@ MOST_HELD_BYTES = 2**29
 class Planner:
     state: RunState
     source: Source
+    batch_norm: bool
 
     def left(self) -> float:
         """What remains of the budget."""
@@ -144,7 +145,8 @@ class Planner:
         state, rows = self.state, window.candidates
         owners = window.owners(state.layout) if self.source.uniform else np.zeros(len(rows), int)
         if state.selector is not None:
-            return state.selector.candidates(state.progress.number, window.start, rows, owners)
+            candidates = state.selector.candidates(state.progress.number, window.start, rows, owners)
+            return replace(candidates, batch_norm=self.batch_norm)
         no, none, rng = np.zeros(len(rows), bool), np.zeros(0, int), np.random.default_rng([state.seed, window.start])
         return Candidates(state.progress.number, state.rounds, rows, owners, no, no, (none, none), none, none, rng, {})
 

@@ -62,6 +62,10 @@ def are_class_scores(gradient: Tensor, labels: Tensor) -> bool:
     return bool(gradient.sum(1).abs().sum() < 0.01 * gradient.abs().sum() and labels.max() >= gradient.shape[1] // 4)
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+
+
 def screening_cost(model: nn.Module, sequences: bool) -> float:
     """A forward pass's share of a training step, by rule of thumb: measured time would make runs unrepeatable."""
     if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_PARAMETERS:

@@ -12,7 +12,7 @@ Memory = dict[str, np.ndarray]
 
 # How much sampling may add to the gradient's variance: see `_noise_limits`.
 _NOISE_RATE = 0.03
-_MOST_NOISE = 0.6
+_MOST_NOISE = 0.1
 # A gradient this far below the largest that the run has averaged is negligible, whatever the other rows have.
 _NEGLIGIBLE = 0.03
 _SMALL_CLASS = 16  # rows
@@ -74,11 +74,11 @@ class AdaptiveRule(WindowRule):
         limit = self._noise_limits(window, (forecast @ _LEVELS)[bins])[thinnable].mean()
         # The scale that the noise limit would give if every row's present difficulty were known.
         expected = np.bincount(bins[thinnable], minlength=len(forecast)) @ forecast
-        scale = self._scale(window, _LEVELS, expected, limit, self._least)
+        scale = self._scale(window, _LEVELS, expected, limit, self._least(window))
 
         def price(difficulty: np.ndarray) -> np.ndarray:
             """A row's training cost, plus the noise that it adds, at the rate at which the limit trades the two."""
-            keep = np.clip(difficulty / scale, self._least, 1)
+            keep = np.clip(difficulty / scale, self._least(window), 1)
             return keep + (difficulty / scale) ** 2 * (1 / keep - 1)
 
         # Between the mean and the root mean square: fading weights cut off part of the tail.
@@ -123,9 +123,9 @@ class AdaptiveRule(WindowRule):
         chosen = chosen[_stratified(strata, window.rng)]
         return chosen, 1 / keep[chosen], 1 / keep.mean()
 
-    @property
-    def _least(self) -> float:
-        return max(self.residue, _LEAST_PROBABILITY)
+    def _least(self, window: Candidates) -> float:
+        # No weight undoes a batch's mix of rows in BatchNorm's statistics, and a short run has no time to adapt to it.
+        return max(self.residue, _LEAST_PROBABILITY, min(1 / window.rounds, 0.5) if window.batch_norm else 0)
 
     def _scale(
         self,
@@ -149,7 +149,7 @@ class AdaptiveRule(WindowRule):
         """Each class's least keep probability: 1 until it is learned, and high if it is rare."""
         sizes = np.maximum(window.class_sizes, 1)
         average = window.class_sizes.sum() / max(np.count_nonzero(window.class_sizes), 1)
-        floors = np.maximum(self._least * np.maximum(average / sizes, 1) ** 1.5, (_SMALL_CLASS / sizes) ** 2)
+        floors = np.maximum(self._least(window) * np.maximum(average / sizes, 1) ** 1.5, (_SMALL_CLASS / sizes) ** 2)
         return np.where(window.scores > self.threshold, np.minimum(floors, 1), 1)
 
     def _floors(self, window: Candidates) -> np.ndarray:
@@ -158,7 +158,7 @@ class AdaptiveRule(WindowRule):
         learned = (window.scores > self.threshold) & (window.class_sizes > 0)
         if window.round <= self.warmup_rounds or not learned.any() or "transitions" not in window.memory:
             return np.ones(count)
-        floors = np.full(count, self._least)
+        floors = np.full(count, self._least(window))
         np.maximum.at(floors, positions, self._class_floors(window)[classes])
         return floors
 
@@ -170,7 +170,7 @@ class AdaptiveRule(WindowRule):
         # Gradients that have not fallen from their peak show errors that no class score does, such as a second head's.
         errors = np.maximum(1 - window.scores, difficulty.mean() / (3 * window.memory["peak"] + 1e-12) + 1e-6)
         lead = np.maximum(window.scores - self.threshold, 0) / errors
-        by_class = np.minimum(_NOISE_RATE * window.rounds**0.5 * lead, _MOST_NOISE)
+        by_class = window.rounds**0.5 * np.minimum(_NOISE_RATE * lead, _MOST_NOISE)
         # A row with several classes follows the weakest, and one with none follows the average.
         limits, (positions, classes) = (
             np.full(len(difficulty), np.average(by_class, weights=window.class_sizes)),

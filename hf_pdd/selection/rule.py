@@ -108,6 +108,8 @@ class Candidates:
     """Seeded by the run's seed and the step."""
     memory: dict[str, np.ndarray]
     """As `Observations.memory`."""
+    batch_norm: bool = False
+    """Whether the model normalises by its batch's statistics."""
 
 
 class WindowRule(Rule):

@@ -182,3 +182,9 @@ def test_a_sampler_that_changes_its_length_is_no_saving(tmp_path, lengths):
     cls = type("Staged", (PDDTrainer,), {"_get_train_sampler": lambda *_: Curriculum()})
     history = trained(tmp_path, PDDConfig(rule="none"), cls=cls, num_train_epochs=3).pdd_history
     assert history.datapoints == history.full_datapoints == (40 + 48 + 48 if lengths[0] == 40 else 240)
+
+
+def test_batch_norm_keeps_a_share_of_every_round_in_a_short_run(tmp_path):
+    data = blobs(2000, spread=0.45)
+    plain, normed = (trained(tmp_path, model=Net(norm=norm), data=data, num_train_epochs=3) for norm in (False, True))
+    assert plain.pdd_history[-1].datapoints < 2000 / 3 <= normed.pdd_history[-1].datapoints
