@@ -8,6 +8,7 @@ from .state import RunState
 
 UNSEEN_TERM = "a term of the loss does not pass through the model's outputs, so a row's difficulty cannot be told"
 UNSEEN_BACKWARD = "the training step does not call accelerator.backward, so its loss cannot be seen"
+HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches would shift the balance of classes"
 NO_CLASSES = "the model's output is not class scores"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
 

@@ -8,6 +8,7 @@ from ..selection import budget
 from ..selection.history import SCREEN_COST
 from ..selection.rule import Candidates, KeepAll, WindowRule
 from .batches import Window, batch_sizes, deal
+from .merge import MOST_MERGED
 from .source import Source
 from .state import RunState
 
@@ -99,7 +100,9 @@ class Planner:
             layout.step_rows // groups if uniform else 1,
             np.bincount(candidates.processes, minlength=groups).min(),
         )
-        count = int(np.ceil(np.bincount(candidates.processes, keep).max() / step - 1e-9)) * step
+        # No more is dropped than merged steps can make up for.
+        wanted = max(np.bincount(candidates.processes, keep).max(), available / MOST_MERGED)
+        count = int(np.ceil(wanted / step - 1e-9)) * step
         most = np.inf if state.config.budget is None else self._affordable(window)
         if count >= available and sum(everything) <= most:
             return window.fill(rows, everything)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..introspect.model import check_labels
 from ..selection.rule import WindowRule
-from ..tasks import NoClasses
+from ..tasks import NoClasses, SingleLabel
 from . import merge, messages
 from .batches import Window
 from .loader import Batch
@@ -102,6 +102,13 @@ class Stepper:
         graph = probe.on_loss(loss)
         if self._measures and graph.hidden:
             self.observed.blind = messages.UNSEEN_TERM
+        for weights in graph.class_weights if self._measures and not self._checked else ():
+            # Such a row turns down the rest of its batch. Thinning would put one into far more of the batches.
+            if (
+                isinstance(self.info.task, SingleLabel)
+                and weights.max() > self.state.layout.batch_size * weights[weights > 0].min()
+            ):
+                self.observed.blind = messages.HEAVY_CLASS
         if graph.reached and not self.info.fused:
             self.observed.formula = (
                 sorted(graph.formula + (self.observed.formula or [])) if self._upstream else graph.formula

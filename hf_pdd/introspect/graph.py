@@ -16,6 +16,7 @@ _ARITHMETIC = re.compile(
     rf"torch::autograd::AccumulateGrad|({'|'.join(_COPIES)}|Add|Sub|Mul|Div|Neg|Pow|Abs|Sqrt|Exp|Log|Sum|Mean|Stack|Cat"
     "|Select|Expand|Clamp|Norm|LinalgVectorNorm|_DDPSink)Backward"
 )
+_MEAN = 1  # torch's code for reduction="mean"
 
 
 def origin(logits: Tensor) -> Edge:
@@ -46,6 +47,8 @@ class LossGraph(NamedTuple):
     """The operations between them and the loss, apart from arithmetic. It differs if a term is missing."""
     hidden: bool
     """Some term reaches the network without passing one of those outputs."""
+    class_weights: list[Tensor]
+    """Of each cross-entropy that divides by the sum of its batch's weights."""
 
 
 def trace(loss: Tensor, outputs: Collection[Edge]) -> LossGraph:
@@ -66,9 +69,9 @@ def trace(loss: Tensor, outputs: Collection[Edge]) -> LossGraph:
             pending += users.pop(node)
     # What is left leads to parameters. Arithmetic alone is a penalty on the weights, or a temperature: it has no rows.
     hidden = any(not _ARITHMETIC.match(node.name()) for node in users)
-    return LossGraph(
-        list(reached), sorted(name for node in between if not _ARITHMETIC.match(name := node.name())), hidden
-    )
+    formula = sorted(name for node in between if not _ARITHMETIC.match(name := node.name()))
+    means = [node for node in between if node.name() == "NllLossBackward0" and node._saved_reduction == _MEAN]
+    return LossGraph(list(reached), formula, hidden, [w for node in means if (w := node._saved_weight) is not None])
 
 
 def _walk(start: tuple[Any, int], stops: Collection[Edge]) -> Iterator[tuple[Any, Edge]]:

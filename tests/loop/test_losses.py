@@ -42,6 +42,11 @@ class OwnBackward(Trainer):
         return loss.detach()
 
 
+class Heavy(Net):
+    def criterion(self, logits, labels):
+        return functional.cross_entropy(logits, labels, torch.tensor([1.0, 1.0, 17.0]))
+
+
 def both(theirs):
     return type("Both", (PDDTrainer, theirs), {})
 
@@ -53,8 +58,9 @@ def both(theirs):
         (Trainer, lambda: Second(["features"]), "a term of the loss"),
         (Replay, Net, "a term of the loss"),
         (OwnBackward, Net, "accelerator.backward"),
+        (Trainer, Heavy, "outweighs a whole batch"),
     ],
-    ids=["head not returned", "features returned", "replay", "own backward"],
+    ids=["head not returned", "features returned", "replay", "own backward", "heavy class"],
 )
 def test_an_unseen_term_means_trainers_run_and_the_first_line_says_why(tmp_path, capsys, theirs, model, reason):
     ours = trained(tmp_path, cls=both(theirs), model=model(), data=DATA)
