@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
+from ..checkpoints import STATE_NAME
 from ..files import atomic_write
 
-STATE_NAME = "pdd_state.npz"
 STATE_VERSION = 2
 
 
@@ -21,14 +22,18 @@ def write(folder: Path, state: dict[str, Any]) -> None:
 
 def read(folder: Path) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    with np.load(folder / STATE_NAME, allow_pickle=False) as file:
-        for key in file:
-            # A rule's own names, at the third level, may hold dots.
-            *parents, name = key.split(".", 2)
-            holder = state
-            for parent in parents:
-                holder = holder.setdefault(parent, {})
-            holder[name] = file[key]
+    try:
+        with np.load(folder / STATE_NAME, allow_pickle=False) as file:
+            arrays = dict(file)
+    except (BadZipFile, EOFError, ValueError):
+        raise ValueError(f"{folder / STATE_NAME} is damaged. Restore it, or resume from another checkpoint.") from None
+    for key, array in arrays.items():
+        # A rule's own names, at the third level, may hold dots.
+        *parents, name = key.split(".", 2)
+        holder = state
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[name] = array
     state["facts"] = json.loads(state["facts"].tobytes())
     if (version := state["facts"]["version"]) not in (1, STATE_VERSION):
         raise ValueError(

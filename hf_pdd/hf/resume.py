@@ -1,9 +1,7 @@
 """Finding a whole checkpoint, and taking up its run."""
 
 import copy
-import json
 import logging
-import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -12,35 +10,22 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers import TrainerState
 from transformers.optimization import GreedyLR
-from transformers.trainer import TRAINER_STATE_NAME
 
+from ..checkpoints import STATE_NAME, is_saved, is_whole, saved_checkpoints, step_of
 from ..engine.engine import Engine
-from ..engine.storage import STATE_NAME
 
 logger = logging.getLogger(__name__)
 
 
-def is_whole(folder: Path) -> bool:
-    """Trainer writes its own state last, so a checkpoint is whole once that file reads."""
-    try:
-        json.loads((folder / TRAINER_STATE_NAME).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return False
-    return True
-
-
 def last_whole(asked: Path) -> str | None:
-    """`asked`, or the last whole checkpoint before it if a kill cut it short. `None` means start again."""
-    steps = {
-        path: int(match[1])
-        for path in asked.parent.glob("checkpoint-*")
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))
-    }
-    if asked not in steps or is_whole(asked):
+    """`asked`, or the last whole checkpoint before it if it was cut short or is damaged. `None` means start again."""
+    if (step := step_of(asked)) is None or not asked.is_dir() or is_whole(asked):
         return str(asked)
-    earlier = sorted((path for path in steps if steps[path] < steps[asked]), key=steps.__getitem__, reverse=True)
+    earlier = (path for path in saved_checkpoints(asked.parent) if (step_of(path) or 0) < step)
     found = next((str(path) for path in earlier if is_whole(path)), None)
-    logger.warning("%s was not saved whole. Resuming from %s.", asked, found or "the start")
+    if found is None and is_saved(asked):
+        return str(asked)  # Reading it names the damaged file. Starting again would throw its weights away.
+    logger.warning("%s is damaged or was not saved whole. Resuming from %s.", asked, found or "the start")
     return found
 
 

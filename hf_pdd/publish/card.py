@@ -45,6 +45,7 @@ class CardFacts:
     loaders: list[str]
     """Which of "pipeline", "auto", "timm", "peft" and "state_dict" load the model."""
     auto_class: str = "AutoModel"
+    num_labels: int | None = None
     dataset: str | None = None
     dataset_config: str | None = None
     results: dict[str, float] = field(default_factory=dict)
@@ -77,7 +78,9 @@ def _card_data(facts: CardFacts) -> ModelCardData:
     results = [
         EvalResult(
             task_type=task,
-            dataset_type=(facts.metadata.get("datasets") or [dataset])[0],
+            dataset_type=(facts.metadata.get("datasets") or [re.sub(r"[^\w.-]+", "-", dataset, flags=re.ASCII)])[
+                0
+            ],  # the Hub takes only an id here
             dataset_name=dataset,
             dataset_config=facts.dataset_config,
             dataset_split="test" if key.startswith("test_") else None,

@@ -10,6 +10,7 @@ from pathlib import Path
 from .manifest import CARD_NAME, SPARE_CARD_NAME
 
 _SEAL = re.compile(r"\n<!-- hf_pdd card, format 1, checksum (\w+) -->\n")
+_generating: set[Path] = set()
 
 
 def read_card(path: Path) -> str:
@@ -29,20 +30,28 @@ def is_edited(text: str) -> bool:
 @contextmanager
 def generating_card(folder: Path) -> Iterator[None]:
     """Seal the card that the block writes. If the user's own was there, keep it and give the new one another name."""
-    card, aside = folder / CARD_NAME, folder / "README.edited.md"
-    edited = is_edited(read_card(card))
-    if edited:
+    card, aside = folder / CARD_NAME, folder / ".pdd_card_aside"
+    if folder in _generating:  # an outer block will seal it
+        card.unlink(missing_ok=True)
+        yield
+        return
+    if aside.exists():
+        aside.replace(card)  # A kill cut this block short, so the card in its place is ours and unsealed.
+    if edited := is_edited(read_card(card)):
         card.replace(aside)
-    card.unlink(missing_ok=True)
+    else:
+        card.unlink(missing_ok=True)
+        aside.touch()
+    _generating.add(folder)
     try:
         yield
     finally:
+        _generating.remove(folder)
         if card.is_file():
             card.write_text(seal(read_card(card)), encoding="utf-8", newline="\n")
-        if edited:
-            if card.is_file():
-                card.replace(folder / SPARE_CARD_NAME)
-            aside.replace(card)
+        if edited and card.is_file():
+            card.replace(folder / SPARE_CARD_NAME)
+        aside.replace(card) if edited else aside.unlink()
     if edited:
         warnings.warn(
             f"{card} has been edited, so it was kept and may be out of date. The new card is {SPARE_CARD_NAME}. "

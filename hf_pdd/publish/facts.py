@@ -24,6 +24,7 @@ _HEADS = {
     "ForSemanticSegmentation": "image-segmentation",
     "ForAudioClassification": "audio-classification",
     "ForVideoClassification": "video-classification",
+    "ForMultipleChoice": "multiple-choice",
 }
 _TASKS = {"token": "token-classification", "segmentation": "image-segmentation"}
 _ALWAYS_SHOWN = ("num_train_epochs", "per_device_train_batch_size", "learning_rate", "lr_scheduler_type", "seed")
@@ -54,7 +55,8 @@ def card_facts(trainer: Any, model: Any, options: CardOptions) -> CardFacts:
     # A class from outside transformers would load as the stock class that its config names.
     stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
     loaders = ["peft"] if peft else ["auto"] if stock else ["state_dict"]
-    if "auto" in loaders and head and (trainer.processing_class is not None or loadable.is_timm(model)):
+    has_pipeline = head not in (None, "ForMultipleChoice")
+    if "auto" in loaders and has_pipeline and (trainer.processing_class is not None or loadable.is_timm(model)):
         loaders += ["pipeline", "timm"] if loadable.is_timm(model) else ["pipeline"]
     results, best_step = _results(trainer.state, args.load_best_model_at_end)
     return CardFacts(
@@ -71,6 +73,7 @@ def card_facts(trainer: Any, model: Any, options: CardOptions) -> CardFacts:
         },
         loaders=loaders,
         auto_class=f"AutoModel{head or ''}",
+        num_labels=getattr(getattr(inner, "config", None), "num_labels", None) if head else None,
         dataset=_dataset_name(options, dataset_ids, trainer.train_dataset),
         dataset_config=redact(next(iter(_as_list(options.dataset_args)), None)),
         results=results,

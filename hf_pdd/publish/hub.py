@@ -1,6 +1,5 @@
 """The part of the trainer that saves and publishes."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,7 +15,7 @@ from ..overrides import overridden
 from ..selection.history import History
 from . import loadable, manifest
 from .card import CardOptions, write_card
-from .card_file import generating_card, read_card
+from .card_file import generating_card, is_edited, read_card, seal
 from .facts import card_facts
 from .manifest import CARD_NAME, SETTINGS_NAME
 from .saved_run import write_pending_card
@@ -93,10 +92,12 @@ class PublishingTrainer(Trainer):
             yield
         if not writes or not folder.is_dir():
             return
-        if loadable.is_peft(model):  # PEFT rewrites the card on every save, with a local path as the base model
+        if (saved_card := read_card(folder / CARD_NAME)) != card:
+            # Some models write a card as they are saved. It is no edit, and PEFT's names a local path as the base.
+            kept = card if loadable.is_peft(model) or is_edited(card) else seal(saved_card)
             (folder / CARD_NAME).unlink(missing_ok=True)
-            if card:
-                (folder / CARD_NAME).write_text(card, encoding="utf-8", newline="\n")
+            if kept:
+                (folder / CARD_NAME).write_text(kept, encoding="utf-8", newline="\n")
         if history := self.pdd_history:
             # The last checkpoint is saved just before the run is marked finished.
             last = 0 < self.state.max_steps <= self.state.global_step
@@ -149,7 +150,26 @@ class PublishingTrainer(Trainer):
         self._repo, self.hub_model_id = repo, repo.id
         return repo
 
-    def push_to_hub(
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Save the model, write its card, and upload the run's own files.
+
+        Takes Trainer's `commit_message`, `blocking`, `token` and `revision`, and `private`. Other keywords go to
+        `create_model_card`. Returns the commit, or a future of it if `blocking` is false; `None` on all processes but
+        the main one.
+        """
+        if not self._overridden_below("push_to_hub"):
+            return self._push_run(*args, **kwargs)
+        # Another base class decides. Its `super()` leads to Trainer's method, which would upload all of output_dir.
+        stock = Trainer.push_to_hub
+        Trainer.push_to_hub = lambda trainer, *a, **k: (
+            self._push_run(*a, **k) if trainer is self else stock(trainer, *a, **k)
+        )
+        try:
+            return super().push_to_hub(*args, **kwargs)
+        finally:
+            Trainer.push_to_hub = stock
+
+    def _push_run(
         self,
         commit_message: str | None = "End of training",
         blocking: bool = True,
@@ -158,16 +178,6 @@ class PublishingTrainer(Trainer):
         private: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Save the model, write its card, and upload the run's own files. `kwargs` go to `create_model_card`.
-
-        Returns the commit, or a future of it if `blocking` is false; `None` on all processes but the main one.
-        """
-        if self._overridden_below("push_to_hub"):
-            warnings.warn(
-                "Your trainer's own `push_to_hub` was not called, since it would lead to Trainer's, which uploads all "
-                "of output_dir. To have it called, list its class before PDDTrainer among the bases.",
-                stacklevel=2,
-            )
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.save_model(_internal_call=True)
         if not self.is_world_process_zero():

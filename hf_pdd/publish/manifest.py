@@ -39,9 +39,12 @@ _RESULTS = (
     "trainer_state.json",
     *(f"{split}_results.json" for split in ("all", "train", "eval", "test")),
 )
-_CARD = (CARD_NAME, SPARE_CARD_NAME, *(f"{FIGURES_DIR}/{name}" for name in FIGURE_NAMES))
+FIGURE_FILES = tuple(f"{FIGURES_DIR}/{name}" for name in FIGURE_NAMES)
+_CARD = (CARD_NAME, SPARE_CARD_NAME, *FIGURE_FILES)
 _RESUME_STATE = ("pdd_state.npz", "trainer_state.json", "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "adapter_*")
+RUN_FILES = (*_COMPANIONS, *_RESULTS, *_WEIGHTS, *FIGURE_FILES)
+"""Patterns for what a run saves and uploads under a standard name, but for its card."""
 _WRITTEN_WHOLE = ("*.safetensors", "*.bin", "*.json", "*.pt", "*.pth", "*.npz")
 _NEVER = (".*", "checkpoint-*", "*.log", "*.out", "runs", "wandb")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitInfo
 
+from ..checkpoints import saved_checkpoints
 from ..selection.history import HISTORY_NAME, History
 from .card import CardFacts, write_card
 from .card_file import generating_card, is_edited, read_card, seal
@@ -39,12 +40,11 @@ def write_pending_card(saved: Path, target: Path) -> None:
 def _folder_with_model(folder: Path) -> Path:
     if Manifest.load(folder).files:
         return folder
-    # Trainer writes its state last, so a checkpoint without it is not whole.
-    states = sorted(folder.glob("checkpoint-*/trainer_state.json"), key=lambda path: path.stat().st_mtime)
-    if not states or not Manifest.load(states[-1].parent).files:
+    saved = saved_checkpoints(folder)
+    if not saved or not Manifest.load(saved[0]).files:
         raise FileNotFoundError(f"{folder} holds no model that PDDTrainer saved. Call trainer.save_model() first.")
-    warnings.warn(f"{folder} holds no final model, so {states[-1].parent.name} is pushed.", stacklevel=3)
-    return states[-1].parent
+    warnings.warn(f"{folder} holds no final model, so {saved[0].name} is pushed.", stacklevel=3)
+    return saved[0]
 
 
 def _point_card_at(card: Path, repo_id: str) -> None:

@@ -2,15 +2,18 @@
 
 import json
 import re
-import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from ..checkpoints import is_saved, saved_checkpoints
 from ..files import atomic_write
-from ..publish.manifest import SETTINGS_NAME
-from ..selection.history import HISTORY_NAME
+from ..publish.card_file import is_edited, read_card
+from ..publish.manifest import CARD_NAME, MANIFEST_NAME, SETTINGS_NAME
+from . import ownership
 from .settings import Settings
 
 RESULTS_NAME = "all_results.json"
@@ -32,49 +35,80 @@ def finished_results(settings: Settings) -> dict[str, Any] | None:
 
 
 def checkpoint_to_resume(settings: Settings) -> str | None:
-    """Raise if the run would replace another's work unasked."""
+    """Raise if the run would replace another's work unasked, or anything that no recipe wrote."""
     folder, chosen = settings.output_dir, settings.values.get("resume_from_checkpoint")
-    # Trainer writes this file last.
-    states = sorted(folder.glob("checkpoint-*[0-9]/trainer_state.json"), key=lambda state: _step(state.parent))
-    if chosen and str(chosen).lower() not in ("true", "false"):
-        return chosen
+    given = Path(chosen).expanduser() if chosen and str(chosen).lower() not in ("true", "false") else None
+    if given and not is_saved(given):
+        raise FileNotFoundError(f"{given} is not a whole checkpoint. Give a folder such as {folder}/checkpoint-500.")
+    if foreign := sorted(ownership.reserved(folder) - ownership.owned(folder)):
+        raise FileExistsError(
+            f"{folder} holds {', '.join(foreign[:5])}, which no recipe wrote and this run could replace. "
+            "Move that elsewhere, or choose another --output_dir."
+        )
     if settings.options.overwrite_output_dir:
-        return None
+        return str(given) if given else None
     if (folder / RESULTS_NAME).exists():
         raise FileExistsError(f"{folder} holds a finished run. {MEND}")
-    if not (folder / SETTINGS_NAME).exists() and (states or any(folder.glob("*.safetensors"))):
-        raise FileExistsError(f"{folder} holds a model that no recipe wrote. {MEND}")
-    if states and (changes := _changes(settings)):
+    saved = saved_checkpoints(folder)
+    if given and (not saved or _is_inside(given, folder)):
+        return str(given)
+    if saved and (changes := _changes(settings)):
         raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {MEND}")
-    if states and str(chosen).lower() == "false":
+    if saved and str(chosen).lower() == "false":
         raise FileExistsError(f"{folder} holds an unfinished run. {MEND}")
-    return str(states[-1].parent) if states else None
+    return str(saved[0]) if saved else None
 
 
-def start(settings: Settings, resuming: bool) -> None:
-    """Write the settings, and remove whatever would make an earlier run look like this one."""
+def check_unused(folder: Path) -> None:
+    """Refuse at once, before the data is read, if a run is going on there."""
+    if (folder / ownership.LOCK_NAME).exists():
+        with ownership.locked(folder):
+            pass
+
+
+@contextmanager
+def held(settings: Settings, checkpoint: str | None) -> Iterator[None]:
+    """Lock the folder, and check that it is still as it was when `checkpoint` was chosen."""
+    with ownership.locked(settings.output_dir):
+        if checkpoint_to_resume(settings) != checkpoint:
+            raise FileExistsError(f"Another run has written to {settings.output_dir} meanwhile. {MEND}")
+        yield
+
+
+def start(settings: Settings, checkpoint: str | None) -> None:
+    """Remove what an earlier run left, but for the checkpoints that this one goes on from. Write the settings."""
     folder = settings.output_dir
-    (folder / RESULTS_NAME).unlink(missing_ok=True)
-    if not resuming:
-        (folder / HISTORY_NAME).unlink(missing_ok=True)
-        for checkpoint in folder.glob("checkpoint-*[0-9]"):
-            shutil.rmtree(checkpoint)
+    ownership.claim(folder)
+    stale = ownership.owned(folder)
+    if checkpoint and _is_inside(Path(checkpoint), folder):
+        replacing = settings.options.overwrite_output_dir
+        stale -= {Path(checkpoint).name} if replacing else {name for name in stale if name.startswith("checkpoint-")}
+    if not is_edited(read_card(folder / CARD_NAME)):
+        stale.add(CARD_NAME)
+    # Without the first of these the folder cannot be pushed, and without the second it is not a finished run.
+    ownership.remove(folder, [MANIFEST_NAME, RESULTS_NAME, *sorted(stale - {SETTINGS_NAME})])
     with atomic_write(folder / SETTINGS_NAME) as file:
-        file.write(f"# hf-pdd train {settings.recipe.name} --config {SETTINGS_NAME} --output_dir DIR\n".encode())
+        header = f"{ownership.SETTINGS_HEADER}{settings.recipe.name} --config {SETTINGS_NAME} --output_dir DIR\n"
+        file.write(header.encode())
         yaml.safe_dump(settings.resolved(), file, encoding="utf-8", allow_unicode=True)
 
 
 def finish(folder: Path, results: dict[str, Any]) -> None:
+    """This marks the run finished, so it comes last."""
+    ownership.claim(folder, [RESULTS_NAME])
     with atomic_write(folder / RESULTS_NAME) as file:
         file.write(json.dumps(results, indent=2, sort_keys=True).encode())
 
 
-def _step(checkpoint: Path) -> int:
-    return int(re.split(r"\D", checkpoint.name)[-1])
+def _is_inside(checkpoint: Path, folder: Path) -> bool:
+    return checkpoint.resolve().parent == folder.resolve()
 
 
 def _changes(settings: Settings) -> str:
     path = settings.output_dir / SETTINGS_NAME
-    old, new = yaml.safe_load(path.read_bytes()) if path.exists() else {}, settings.resolved()
+    try:
+        old, new = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}, settings.resolved()
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {MEND}") from None
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]
     return ", ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed)

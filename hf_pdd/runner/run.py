@@ -1,16 +1,20 @@
 """One run, from its settings to its saved model."""
 
 import logging
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import Trainer, set_seed
+from transformers import Trainer, TrainerCallback, set_seed
 
 from ..trainer import PDDTrainer
 from ..vision.batches import IGNORED
 from ..vision.views import ProgressiveResize
-from . import output
+from . import output, ownership
 from .images import prepare_images
 from .options import ImageOptions, Options, TextOptions
 from .settings import Settings, global_batch_size
@@ -48,12 +52,16 @@ class Run:
 
     def __init__(self, settings: Settings, workload: Workload | None = None, plain: bool = False) -> None:
         self.settings, self.plain = settings, plain
+        if os.environ.get("RANK", "0") == "0":
+            output.check_unused(settings.output_dir)
         self.checkpoint = output.checkpoint_to_resume(settings)
         self.workload = workload = workload or prepare(settings)
         args = settings.training_arguments(workload.fallbacks)
         set_seed(args.seed)
         base = Trainer if plain else PDDTrainer
-        self.trainer = type(base.__name__, (_OptimizerMixin, *workload.mixins, base), {"options": settings.options})(
+        self.trainer = type(
+            base.__name__, (_OptimizerMixin, _LedgerMixin, *workload.mixins, base), {"options": settings.options}
+        )(
             model=workload.build_model(workload.class_names),
             args=args,
             train_dataset=workload.train,
@@ -66,10 +74,21 @@ class Run:
 
     def train(self) -> dict[str, Any]:
         """Train, evaluate and save. Return what `all_results.json` holds."""
+        self.trainer.accelerator.wait_for_everyone()  # each process has read the folder as it was
+        with output.held(self.settings, self.checkpoint) if self.trainer.is_world_process_zero() else nullcontext():
+            return self._train()
+
+    def _train(self) -> dict[str, Any]:
         trainer, workload, args = self.trainer, self.workload, self.trainer.args
-        trainer.accelerator.wait_for_everyone()  # each process has read the folder as it was
-        if args.should_save:
-            output.start(self.settings, resuming=bool(self.checkpoint))
+
+        @cache
+        def start() -> None:
+            if args.should_save:
+                output.start(self.settings, self.checkpoint)
+            trainer.accelerator.wait_for_everyone()
+
+        trainer.take_folder = start
+        trainer.add_callback(_AfterEachStep(start))
         if args.should_log:
             logger.info(
                 f"{len(workload.train):,} training rows, {len(workload.eval):,} evaluation rows and "
@@ -77,6 +96,7 @@ class Run:
                 + (f" Resuming from {self.checkpoint}." if self.checkpoint else "")
             )
         results = trainer.train(resume_from_checkpoint=self.checkpoint).metrics
+        start()
         if args.enable_jit_checkpoint and trainer.state.global_step < trainer.state.max_steps:
             raise SystemExit("Stopped by a signal, after a checkpoint. The same command resumes the run.")
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
@@ -119,13 +139,36 @@ class Run:
             "command": self.settings.command(),
         }
         # Otherwise this would push too, before there is a card. The upload comes last: it may fail.
+        if args.should_save:
+            ownership.claim(self.settings.output_dir, final_save=True)
         trainer.save_model(_internal_call=True)
+        if not self.plain:
+            trainer.create_model_card(**card)
         if args.should_save:
             output.finish(self.settings.output_dir, results)
         if args.push_to_hub:
             trainer.push_to_hub(**card)
-        elif not self.plain:
-            trainer.create_model_card(**card)
+
+
+class _AfterEachStep(TrainerCallback):
+    """Whatever PDD refuses, it refuses before the first step ends. Until then an older run is left whole."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self.action()
+
+
+class _LedgerMixin(_Base):
+    take_folder: Callable[[], None] = staticmethod(lambda: None)
+
+    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        self.take_folder()
+        if self.args.should_save:
+            ownership.claim(Path(self.args.output_dir), [f"checkpoint-{self.state.global_step}"])
+        self.accelerator.wait_for_everyone()
+        super()._save_checkpoint(model, trial)
 
 
 class _OptimizerMixin(_Base):

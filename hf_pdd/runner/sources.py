@@ -4,7 +4,8 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -46,11 +47,11 @@ def find_splits(dataset: str, config: str | None, read_folder: Callable[[Path], 
     """`read_folder` reads a folder that has no Parquet files. Without it, CSV and JSON Lines files are looked for."""
     path = Path(dataset).expanduser()
     if hub_id(dataset):
-        return _loaded(_load_from_hub(dataset, config))
+        return _configured(dataset, config)
     if not path.exists():
         raise FileNotFoundError(f"{dataset} does not exist. Give a Hub id, a folder or a file.")
     if config:
-        return _loaded(datasets.load_dataset(str(path), config))
+        return _configured(str(path), config)
     if path.is_file():
         return {"train": partial(_read, [path])}
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
@@ -64,10 +65,28 @@ def find_splits(dataset: str, config: str | None, read_folder: Callable[[Path], 
     raise ValueError(f"{path} holds no Parquet, CSV or JSON Lines files.")
 
 
-def _load_from_hub(dataset: str, config: str | None) -> DatasetDict:
+def _configured(dataset: str, config: str | None) -> Sources:
+    """The splits of a data set with a card. Asked for one split, `load_dataset` would still fetch and convert all."""
+
+    def load(split: str) -> Dataset:
+        with _hub_errors(dataset):
+            # Given files, `datasets` sets the card's features aside, so they are passed on too.
+            only = {"data_files": {split: list(files[split])}, "features": builder.info.features}
+            return datasets.load_dataset(dataset, config, split=split, verification_mode="no_checks", **only)
+
+    with _hub_errors(dataset):
+        builder = datasets.load_dataset_builder(dataset, config)
+    files = builder.config.data_files
+    return _named({str(split): partial(load, str(split)) for split in files})
+
+
+@contextmanager
+def _hub_errors(dataset: str) -> Iterator[None]:
     try:
-        return datasets.load_dataset(dataset, config)
+        yield
     except OSError as error:
+        if not hub_id(dataset):
+            raise
         raise ValueError(
             f"{dataset} is not a local path, and loading it from the Hub failed: {error}\nIf it is gated, accept its "
             f"terms at https://huggingface.co/datasets/{dataset} and run `hf auth login`. "
@@ -77,9 +96,14 @@ def _load_from_hub(dataset: str, config: str | None) -> DatasetDict:
 
 def _loaded(data: Dataset | DatasetDict) -> Sources:
     splits = data if isinstance(data, DatasetDict) else {"train": data}
-    # A split keeps an unusual name only where its usual one is taken.
-    names = {name: name if split_of(name) in (None, *splits) else split_of(name) for name in splits}
-    return {str(names[name]): partial(splits.__getitem__, name) for name in splits}
+    return _named({name: partial(splits.__getitem__, name) for name in splits})
+
+
+def _named(sources: Sources) -> Sources:
+    """A split keeps an unusual name only where its usual one is taken."""
+    return {
+        name if split_of(name) in (None, *sources) else str(split_of(name)): load for name, load in sources.items()
+    }
 
 
 def _files(root: Path, suffixes: tuple[str, ...]) -> list[Path]:

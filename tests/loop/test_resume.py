@@ -207,6 +207,22 @@ def test_a_half_written_checkpoint_gives_way(tmp_path, first):
     assert same_weights(resumed, whole)
 
 
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:999], lambda data: data[:200] + b"??" + data[202:]]
+)
+def test_damaged_state_gives_way_or_is_named(tmp_path, caplog, damage):
+    whole = trained(tmp_path, save_strategy="steps", save_steps=20)
+    for step in (40, 20):
+        path = tmp_path / f"checkpoint-{step}" / "pdd_state.npz"
+        path.write_bytes(damage(path.read_bytes()))
+        if step == 40:
+            (resumed := build(tmp_path)).train(resume_from_checkpoint=True)
+            assert same_weights(resumed, whole)
+            assert "checkpoint-40 is damaged" in caplog.text
+    with pytest.raises(ValueError, match=r"checkpoint-40/pdd_state\.npz is damaged"):
+        build(tmp_path).train(resume_from_checkpoint=True)
+
+
 def train_until_done(folder, began=None):
     """Saving at every step, with only one checkpoint kept, puts most kills inside a save."""
 

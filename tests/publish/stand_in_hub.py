@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import yaml
+
 TOKEN = "hf_dummy_write_token"
 READ_TOKEN = "hf_dummy_read_token"
 USER = "alice"
@@ -71,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
         token = self.headers.get("Authorization", "").removeprefix("Bearer ")
         for pattern, handler, writes in (
             ("POST /api/repos/create", self.create, True),
-            ("POST /api/validate-yaml", self.reply, False),
+            ("POST /api/validate-yaml", self.validate, False),
             (f"GET /api/models/{REPO}/auth-check/write", lambda repo: self.reply(), True),
             (f"POST /api/models/{REPO}/branch/(.+)", self.branch, True),
             (f"POST /api/models/{REPO}/preupload/.+", self.preupload, True),
@@ -103,6 +105,16 @@ class Handler(BaseHTTPRequestHandler):
             name, StoredRepo(asked.get("visibility") == "private" or bool(asked.get("private")))
         )
         self.reply({"url": f"{self.server.url}/{name}"}, status)
+
+    def validate(self):
+        """The Hub's rules for the metadata that our cards hold."""
+        card = re.match(r"---\n(.*?)\n---", json.loads(self.body)["content"], re.DOTALL)
+        errors = []
+        for entry in ((card and yaml.safe_load(card[1])) or {}).get("model-index", []):
+            for result in entry["results"]:
+                if not re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", result["dataset"]["type"], re.ASCII):
+                    errors.append({"message": f"dataset.type {result['dataset']['type']} fails to match the pattern"})
+        self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
 
     def branch(self, repo, name):
         repo.branches.setdefault(name, dict(repo.files))

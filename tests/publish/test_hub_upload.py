@@ -260,6 +260,48 @@ def test_another_trainers_saving_still_runs(hub, tmp_path, bases, recwarn):
     assert not [warning for warning in recwarn if "edited" in str(warning.message)]
 
 
+@pytest.mark.parametrize("agrees", [False, True])
+@pytest.mark.parametrize("first", [False, True])
+def test_another_trainers_push_runs_and_decides(hub, tmp_path, first, agrees):
+    class Deciding(Trainer):
+        def push_to_hub(self, reason, **kwargs):
+            return super().push_to_hub(reason, **kwargs) if agrees else "declined"
+
+    (tmp_path / "log.txt").write_bytes(STRAY)
+    stock, bases = Trainer.push_to_hub, (Deciding, PDDTrainer) if first else (PDDTrainer, Deciding)
+    answer = trained(tmp_path, cls=type("Both", bases, {}), hub_model_id=REPO).push_to_hub("A reason")
+    assert (answer != "declined") == ("model.safetensors" in dict(hub.uploaded())) == agrees
+    assert "log.txt" not in dict(hub.uploaded())
+    assert Trainer.push_to_hub is stock
+
+
+@pytest.mark.parametrize("name", ["Oxford Pets", "café & thé"])
+def test_a_data_sets_name_need_not_be_an_id(hub, tmp_path, name):
+    trained(tmp_path, hub_model_id=REPO, eval_strategy="epoch").push_to_hub(dataset=name)
+    card = ModelCard.load(REPO)
+    assert card.data.eval_results[0].dataset_name == name
+    card.data.eval_results[0].dataset_type = name
+    with pytest.raises(ValueError, match="fails to match"):
+        card.validate()
+
+
+def test_a_card_that_a_save_writes_is_not_taken_for_an_edit(tmp_path, recwarn):
+    class WritesCards(Theirs):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            Theirs.create_model_card(self)
+
+    trainer = trained(tmp_path, cls=type("Both", (PDDTrainer, WritesCards), {}))
+    trainer.save_model()
+    trainer.create_model_card()
+    assert [path.name for path in tmp_path.glob("README*")] == ["README.md"]
+    assert "What PDD did" in (tmp_path / "README.md").read_text()
+    assert not [warning for warning in recwarn if "edited" in str(warning.message)]
+    (tmp_path / "README.md").write_text("My words.")
+    trainer.save_model()
+    assert (tmp_path / "README.md").read_text() == "My words."
+
+
 def test_an_earlier_runs_weights_stay_behind(hub, tmp_path):
     from peft import LoraConfig, PeftModel, get_peft_model
 

@@ -3,12 +3,14 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 from tiny_data import picture, write_folders
 
 from hf_pdd.runner.images import load_image_splits
 from hf_pdd.runner.options import Options
+from hf_pdd.runner.sources import find_splits
 from hf_pdd.runner.splits import load_splits
 
 
@@ -197,3 +199,23 @@ def test_real_numbers_are_not_classes(tmp_path):
 def test_both_spellings_of_an_accent_are_one_class(tmp_path):
     (tmp_path / "rows.csv").write_text("text,label\n" + "x,caf\u00e9\ny,cafe\u0301\nz,tea\n" * 5, encoding="utf-8")
     assert tables(tmp_path / "rows.csv").class_names == ["caf\u00e9", "tea"]
+
+
+def test_a_split_that_is_not_used_is_not_converted(tmp_path):
+    """A folder with a data set card is loaded as one on the Hub is."""
+    splits = "".join(f"  - {{split: {name}, path: {name}.csv}}\n" for name in ("train", "dev", "extra"))
+    features = "  - {name: text, dtype: string}\n  - name: label\n    dtype: {class_label: {names: [cold, hot]}}\n"
+    info = f"dataset_info:\n- config_name: main\n  features:\n{features}"
+    (folder := tmp_path / "cards").mkdir()
+    (folder / "README.md").write_text(f"---\nconfigs:\n- config_name: main\n  data_files:\n{splits}{info}---\n")
+    for name, text in {
+        "train": "text,label\na,0\nb,1\n",
+        "dev": "text,label\nc,1\n",
+        "extra": "text,label\nd,?\n",
+    }.items():
+        (folder / f"{name}.csv").write_text(text)
+    sources = find_splits(str(folder), "main")
+    assert set(sources) == {"train", "validation", "extra"}
+    assert (sources["validation"]()["text"], sources["train"]().features["label"].names) == (["c"], ["cold", "hot"])
+    with pytest.raises(datasets.exceptions.DatasetGenerationError):
+        sources["extra"]()
