@@ -53,7 +53,11 @@ class PDDConfig:
 
     @classmethod
     def paper(cls, **settings: Any) -> "PDDConfig":
-        """The paper's rule, exactly, with its defaults for whatever `settings` leaves out."""
+        """The paper's rule, exactly, with its defaults for whatever `settings` leaves out.
+
+        Args:
+            **settings: Any other fields of `PDDConfig`.
+        """
         return cls(rule="paper", **{**asdict(PaperRule()), **settings})
 
     def __post_init__(self) -> None:

@@ -67,11 +67,8 @@ class Clock:
         # A sampler may draw more than the loader's length said, and a full run would cut it off there.
         taken = sizes[: self.source.epoch_batches * state.layout.processes]
         state.size_full_run(int(taken.sum()) or len(rows))
-        progress.allowance, selection, start = (
-            self.planner.allowance(),
-            state.selection,
-            self.epoch * state.round_steps,
-        )
+        progress.allowance = self.planner.allowance()
+        selection, start = state.selection, self.epoch * state.round_steps
         if selection is not None and state.rule.ordered and self.source.shuffles and not progress.blind:
             rows = selection.rows
         queue = Window(start, start + state.round_steps, 0, rows, taken)
@@ -117,12 +114,8 @@ class Clock:
             return
         self._in_step = False
         if not self._opened:
-            self._opened = True
-            self._say(
-                messages.opening_line(
-                    state, blind := self.stepper.observed.blind, self.stepper.unmerged, self._no_screen
-                )
-            )
+            self._opened, blind = True, self.stepper.observed.blind
+            self._say(messages.opening_line(state, blind, self.stepper.unmerged, self._no_screen))
             self._said.add(blind or "")
         if progress.position % state.round_steps == 0:
             self._close_round()
@@ -206,12 +199,8 @@ class Clock:
         self.feeder.start(windows[0])
         state.progress.merged, self._serving = windows[0].merged, True
         # Workers need the next window's rows before this one ends, so it is planned on older statistics.
-        if (
-            self.source.loader.num_workers
-            and len(windows) == 1
-            and windows[0].end % state.round_steps
-            and windows[0].end < state.full_steps
-        ):
+        more = windows[0].end % state.round_steps and windows[0].end < state.full_steps
+        if more and self.source.loader.num_workers and len(windows) == 1:
             self._plan_window()
         for window in windows[1:]:
             self.feeder.request(window)
@@ -255,11 +244,8 @@ class Clock:
         window, self.stepper.recorder.stats, self._serving = state.windows.pop(0), {}, False
         if observed.blind and not progress.blind and observed.blind not in self._said:
             self._say(f"PDD: no row is dropped by difficulty from here on: {observed.blind}.")
-        progress.blind, progress.row_bytes, progress.formula = (
-            progress.blind or observed.blind,
-            observed.row_bytes,
-            observed.formula,
-        )
+        progress.blind = progress.blind or observed.blind
+        progress.row_bytes, progress.formula = observed.row_bytes, observed.formula
         if self.screener and not progress.screen_failed and progress.screening_cost is None:
             progress.screening_cost = screening_cost(self.info.model, observed.sequences)
         if stats:

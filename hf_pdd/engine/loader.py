@@ -63,7 +63,7 @@ class Fetcher(Dataset[Any]):
         self.takes_lists = loader.batch_sampler is None
         self.epoch: int | None = None
         # A sample of the rows is enough to notice a changed data set.
-        self.hashed_every = min(len(self.dataset) // 256 + 1, 16)
+        self.hashed_every = min(len(self.dataset) // 256 + 1, 64)
 
     def init_worker(self, worker_id: int) -> None:
         # The user's code looks for its own data set here.

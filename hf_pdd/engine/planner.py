@@ -1,4 +1,4 @@
-"""Turning the rule's decisions into windows of batches. It runs in the main process, and changes no progress."""
+"""Turning the rule's decisions into windows of batches. It changes no progress."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ import numpy as np
 from ..selection import budget
 from ..selection.history import SCREEN_COST
 from ..selection.rule import Candidates, KeepAll, WindowRule
-from .batches import Window, batch_sizes, deal
+from .batches import Window, batch_sizes, cut, deal
 from .merge import MOST_MERGED
 from .source import Source
 from .state import RunState
@@ -96,10 +96,8 @@ class Planner:
             everything = batch_sizes(len(rows), layout, self._limits(window, slice(None)))
         # Counted for each process. A batch sampler's batches have no one size, so there all rows are one pool.
         groups = layout.processes if uniform else 1
-        step, available = (
-            layout.step_rows // groups if uniform else 1,
-            np.bincount(candidates.processes, minlength=groups).min(),
-        )
+        step = layout.step_rows // groups if uniform else 1
+        available = np.bincount(candidates.processes, minlength=groups).min()
         # No more is dropped than merged steps can make up for.
         wanted = max(np.bincount(candidates.processes, keep).max(), available / MOST_MERGED)
         count = int(np.ceil(wanted / step - 1e-9)) * step
@@ -115,10 +113,9 @@ class Planner:
         chosen, weights, window.merged = rule.sample(candidates, keep, count)
         order = np.arange(len(chosen)) if self.source.shuffles else np.argsort(chosen)
         if uniform:
-            order = order[
-                deal(candidates.processes[chosen[order]], layout, self._lengths(rows[chosen[order]]), candidates.rng)
-            ]
-            sizes = np.repeat(np.diff(np.r_[0 : count : layout.batch_size, count]), groups).tolist()
+            owners, lengths = candidates.processes[chosen[order]], self._lengths(rows[chosen[order]])
+            order = order[deal(owners, layout, lengths, candidates.rng)]
+            sizes = np.repeat(cut(count, layout.batch_size), groups).tolist()
         else:
             sizes = batch_sizes(count, layout, self._limits(window, chosen[order]))
         return window.fill(rows[chosen[order]], sizes, weights[order] if window.merged > 1 else None)
@@ -129,12 +126,8 @@ class Planner:
 
     def _with_screen(self, window: Window) -> Window:
         state, cost, rule = self.state, self.state.progress.screening_cost, self.state.rule
-        if (
-            cost is None
-            or not self._trusted
-            or not isinstance(rule, WindowRule)
-            or not (cost < 1 or state.config.screen)
-        ):
+        assert isinstance(rule, WindowRule)
+        if cost is None or not self._trusted or not (cost < 1 or state.config.screen):
             return window
         wanted = np.ones(len(window.candidates), bool)
         if not state.config.screen:

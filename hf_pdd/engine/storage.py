@@ -52,22 +52,23 @@ def _flattened(state: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 def _from_version_1(state: dict[str, Any]) -> dict[str, Any]:
     """Version 1 decided whole rounds. Its open round becomes one window, and its doubts stand in for difficulty."""
-    facts, selector = state["facts"], state.get("selector", {})
-    facts["layout"], facts["progress"] = (
-        facts["geometry"],
-        {name: facts[name] for name in ("position", "number", "stopped")},
-    )
-    if selector and json.loads(facts["history"])["settings"]["rule"] == "adaptive":
-        table = selector["table"]
-        difficulty = np.where(np.isnan(table["losses"]), np.nan, 2**0.5 * table["doubts"]).astype(np.float16)
-        selector.setdefault("memory", {})["difficulty"] = difficulty
-    if stats := state.get("readings"):
+    facts, selector, stats = state["facts"], state.get("selector"), state.get("readings")
+    facts["layout"] = facts["geometry"]
+    facts["progress"] = {name: facts[name] for name in ("position", "number", "stopped")}
+    adaptive = json.loads(facts["history"])["settings"]["rule"] == "adaptive"
+
+    def difficulty(losses: np.ndarray, doubts: np.ndarray) -> np.ndarray:
+        return np.where(np.isnan(losses), np.nan, 2**0.5 * doubts).astype(doubts.dtype)
+
+    if selector and adaptive:
+        memory, table = selector.setdefault("memory", {}), selector["table"]
+        memory.pop("errors", None)
+        memory["difficulty"] = difficulty(table["losses"], table["doubts"])
+    if stats:
         unknown = np.zeros(len(stats["row"]), np.uint8)
         state["stats"] = stats | {"fingerprint": unknown, "length": unknown}
-        if json.loads(facts["history"])["settings"]["rule"] == "adaptive":
-            state["stats"]["difficulty"] = np.where(np.isnan(stats["loss"]), np.nan, 2**0.5 * stats["doubt"]).astype(
-                np.float32
-            )
+        if adaptive:
+            state["stats"]["difficulty"] = difficulty(stats["loss"], stats["doubt"])
     if window := state.get("round"):
         position, processes = facts["position"], facts["layout"]["processes"]
         end = (position // facts["round_steps"] + 1) * facts["round_steps"]

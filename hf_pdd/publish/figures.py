@@ -87,7 +87,7 @@ def datapoints_figure(histories: Mapping[str, History]) -> Figure:
 
 def _class_axes(history: History, title: str) -> tuple[Figure, Axes, np.ndarray]:
     """Axes with one line a class, and the ids of the classes from the top down: the hardest first."""
-    order = summary.hardest_first(history)
+    order = history.hardest_first()
     figure, axes = _axes(title, float(np.clip(1.8 + 0.2 * len(order), 3, 7 if len(order) > _MOST_NAMES else 10)))
     if len(order) <= _MOST_NAMES:
         axes.set_yticks(np.arange(len(order)) + 1, [summary.one_line(history.class_names[c], 28) for c in order])

@@ -47,7 +47,7 @@ def describe(name: str, history: History, classes: int) -> str:
     head = f"{title}\n  {summary.one_line(settings, 400)}"
     if not history:
         return f"{head}\n  No round has ended yet."
-    shown, order, score = _shown_rounds(history), summary.hardest_first(history), summary.score_name(history)
+    shown, order, score = _shown_rounds(history), history.hardest_first(), summary.score_name(history)
     records = [history[index] for index in shown]
     rounds = [
         [

@@ -46,16 +46,10 @@ def shares_kept(history: History) -> np.ndarray:
     return np.array([record.class_rows for record in history]) / np.where(sizes > 0, sizes, np.nan)
 
 
-def hardest_first(history: History) -> np.ndarray:
-    """Ids of the classes that have rows, by their latest score."""
-    present = np.flatnonzero(history.class_sizes)
-    return present[np.argsort(np.take(history[-1].scores, present), kind="stable")]
-
-
 def hardest_classes(history: History, count: int) -> list[tuple[str, float, int, float]]:
     """Name, latest score, rows and mean share kept of the weakest classes."""
     kept, scores = shares_kept(history).mean(axis=0), history[-1].scores
-    weakest = hardest_first(history)[:count]
+    weakest = history.hardest_first()[:count]
     return [(history.class_names[c], scores[c], history.class_sizes[c], float(kept[c])) for c in weakest]
 
 

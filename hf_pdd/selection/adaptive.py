@@ -113,10 +113,10 @@ class AdaptiveRule(WindowRule):
         turns = np.minimum(keep * room[owners], 1)
         keep = np.maximum(keep, turns)
         # Systematic sampling: a row is due when its probabilities add up to 1, so none waits long by bad luck.
-        credit = turns + (memory["credit"][window.rows] if memory else window.rng.random(len(keep)))
+        credit = turns + (memory["credit"][window.rows] if "credit" in memory else window.rng.random(len(keep)))
         ranked = np.argsort(-(credit + 2 * (turns == 1) + 4 * ~window.seen), kind="stable")
         chosen = ranked[ranks_within(owners[ranked]) < count]
-        if memory:
+        if "credit" in memory:
             credit[chosen] -= 1
             memory["credit"][window.rows] = np.clip(credit, -0.5, 1.5)
         strata = _classes(window.members, len(keep))[chosen] * 2 + (keep[chosen] == 1)

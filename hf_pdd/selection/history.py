@@ -91,13 +91,18 @@ class History(Sequence[RoundRecord]):
         """Datapoints, plus a third for each screened row. Set this against `full_datapoints`."""
         return self.datapoints + SCREEN_COST * self.screened
 
+    def hardest_first(self) -> np.ndarray:
+        """Ids of the classes that have rows, by their latest score."""
+        present = np.flatnonzero(self.class_sizes if self.records else ())
+        return present[np.argsort([self.records[-1].scores[c] for c in present], kind="stable")]
+
     def hardest_classes(self, count: int = 5) -> list[tuple[str, float]]:
-        """Names and latest scores of the weakest classes that have rows, weakest first."""
-        if not self.records:
-            return []
-        scores, present = np.array(self.records[-1].scores), np.flatnonzero(self.class_sizes)
-        weakest = present[np.argsort(scores[present], kind="stable")[:count]]
-        return [(self.class_names[c], float(scores[c])) for c in weakest]
+        """Names and latest scores of the weakest classes that have rows, weakest first.
+
+        Args:
+            count: The most classes to return.
+        """
+        return [(self.class_names[c], float(self.records[-1].scores[c])) for c in self.hardest_first()[:count]]
 
     def to_json(self) -> str:
         records = [vars(record) for record in self.records]
@@ -120,7 +125,11 @@ class History(Sequence[RoundRecord]):
 
     @classmethod
     def load(cls, run_dir: str | Path) -> "History":
-        """Read the history that a run wrote to its `output_dir`."""
+        """Read the history that a run wrote to its `output_dir`.
+
+        Args:
+            run_dir: That folder, or one of its checkpoints.
+        """
         path = Path(run_dir, HISTORY_NAME)
         if not path.is_file():
             inside = min(Path(run_dir).glob(f"*/{HISTORY_NAME}"), default=None)

@@ -79,7 +79,11 @@ class Rule(ABC):
 
     @abstractmethod
     def select(self, seen: Observations) -> Selection:
-        """Decide the next round. Also called after the last one, for `learned_classes`."""
+        """Decide the next round. Also called after the last one, for `learned_classes`.
+
+        Args:
+            seen: What is known now that a round has ended.
+        """
 
 
 @dataclass(frozen=True)
