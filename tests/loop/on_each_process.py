@@ -63,7 +63,7 @@ def collectives(folder, rows):
 def clock(folder):
     found = {}
     for cls in (Trainer, PDDTrainer):
-        settings = SHARED | INTERVALS | {"gradient_accumulation_steps": 2, "num_train_epochs": 3}
+        settings = SHARED | INTERVALS | {"gradient_accumulation_steps": 2, "num_train_epochs": 5}
         trainer = build(folder, cls=cls, data=blobs(700, spread=0.4), extra={"eval_dataset": blobs(20)}, **settings)
         found[cls.__name__] = Events(trainer).seen
         trainer.train()

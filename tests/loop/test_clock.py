@@ -20,13 +20,13 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 3}, {"max_steps": 101}], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"gradient_accumulation_steps": 3}, {"max_steps": 161}], ids=str)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_callback_sees_what_it_sees_under_trainer(tmp_path, name, settings):
     def run(folder, **kwargs):
         extra = {"eval_dataset": blobs(20)}
         trainer = build(
-            tmp_path / folder, data=DATA, extra=extra, num_train_epochs=3, **INTERVALS, **settings, **kwargs
+            tmp_path / folder, data=DATA, extra=extra, num_train_epochs=5, **INTERVALS, **settings, **kwargs
         )
         seen = Events(trainer).seen
         trainer.train()
