@@ -81,3 +81,14 @@ def test_every_page_with_python_is_run():
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_figures_are_the_results():
+    results = (ROOT / "benchmarks/results/rules.md").read_text()
+    table = (ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if re.match(r"\|.* \d+\.\d\d ", line)]
+    assert len(rows) > 4
+    for title, *cells in rows:
+        section = results.partition(f"## {title}\n")[2].partition("\n## ")[0]
+        own = section + "".join(line for line in results.splitlines() if line.startswith(f"| {title} "))
+        assert [figure for figure in re.findall(r"\d+\.\d\d×?", " ".join(cells)) if figure not in own] == [], title

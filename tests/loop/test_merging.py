@@ -52,7 +52,7 @@ def test_the_optimizer_changes_for_the_length_of_its_step_only(tmp_path, name):
     own = settings()
     optimizer.register_step_pre_hook(lambda *_: inside.append(settings()))
     extra = {"optimizers": (optimizer, None), "callbacks": [Note()]}
-    trained(tmp_path, model=model, data=DATA, extra=extra, lr_scheduler_type="constant", num_train_epochs=12)
+    trained(tmp_path, model=model, data=blobs(1000), extra=extra, lr_scheduler_type="constant", num_train_epochs=12)
     assert set(outside) == {own}
     assert inside[0] == own
     assert inside[-1][0] > 1.2 * own[0]
