@@ -23,7 +23,8 @@ KEY = """
 Scores are in percent. Differences are paired by seed, ± one standard error where there are several seeds.
 "Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
 divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
-jobs shared the machine. CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
+jobs shared the machine. Runs took one thread, but for those that are timed below.
+CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
 

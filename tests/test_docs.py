@@ -91,4 +91,8 @@ def test_the_readmes_figures_are_the_results():
     for title, *cells in rows:
         section = results.partition(f"## {title}\n")[2].partition("\n## ")[0]
         own = section + "".join(line for line in results.splitlines() if line.startswith(f"| {title} "))
-        assert [figure for figure in re.findall(r"\d+\.\d\d×?", " ".join(cells)) if figure not in own] == [], title
+        assert [
+            figure
+            for figure in re.findall(r"[-+]?\d+\.\d\d×?", " ".join(cells).replace("−", "-"))
+            if figure not in own
+        ] == [], title
