@@ -138,7 +138,11 @@ class Events(TrainerCallback):
 
 def trainer_and_loop(folder, config, accumulation, distributed=False):
     """A trained PDDTrainer, and the model that a plain loop trains in the same way."""
-    data, settings = blobs(1000, spread=0.5), {"ddp_backend": "gloo"} if distributed else {}
+    # DDP as accelerate sets it up, so that the processes' gradients are summed in the same order.
+    data, settings = (
+        blobs(1000, spread=0.5),
+        {"ddp_backend": "gloo", "ddp_find_unused_parameters": False} if distributed else {},
+    )
     settings |= {"train_sampling_strategy": "sequential", "gradient_accumulation_steps": accumulation}
     trainer = trained(
         folder, config, model=Net(dropout=0.1), data=data, num_train_epochs=3, optim="adamw_torch", **settings

@@ -81,7 +81,7 @@ def check_rounds(ranks):
         assert rank["plain loop"]["engine"] == rank["plain loop"]["trainer"] == ranks[0]["plain loop"]["trainer"]
     screened = ranks[0]["screened"]["history"]
     assert [record["screened"] for record in screened[1:]] == [1200]
-    assert screened[-1]["datapoints"] < 600
+    assert 600 <= screened[-1]["datapoints"] < 700  # BatchNorm keeps half of a two-round run
 
 
 def check_resume(ranks, folder):
