@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from hf_pdd.selection.history import SCREEN_COST
+from hf_pdd.selection.history import total_cost
 
 from .trial import Trial
 from .workloads import WORKLOADS
@@ -22,7 +22,7 @@ def runs_of(
 
 
 def cost_of(run: Result) -> float:
-    return run["datapoints"] + SCREEN_COST * run["screened"]
+    return total_cost(run["datapoints"], run["screened"])
 
 
 def our_cost(results: list[Result], workload: str) -> float | None:

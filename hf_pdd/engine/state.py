@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..config import PDDConfig
-from ..selection.history import SCREEN_COST, History
+from ..selection.history import History, total_cost
 from ..selection.rule import Selection
 from ..selection.selector import Selector
 from ..tasks import TASK_TYPES, Task
@@ -89,7 +89,7 @@ class RunState:
     def round_commitments(self) -> float:
         """The open round's cost, once its planned windows have run."""
         planned = sum(len(window.rows) for window in self.windows)
-        return self.progress.datapoints + SCREEN_COST * self.progress.screened + planned
+        return total_cost(self.progress.datapoints, self.progress.screened) + planned
 
     def plain_cost(self, steps: int) -> int:
         """The datapoints in a full run's first `steps`."""

@@ -8,7 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..config import PDDConfig
-from ..selection.history import SCREEN_COST
+from ..selection.history import total_cost
 from . import output
 from .run import Run
 from .settings import Settings
@@ -36,7 +36,7 @@ def without_pdd(settings: Settings) -> Settings:
 
 
 def cost_of(results: Results) -> float:
-    return results["datapoints"] + SCREEN_COST * results.get("pdd_screened", 0)
+    return total_cost(results["datapoints"], results.get("pdd_screened", 0))
 
 
 def control_of(full: Settings, full_results: Results, datapoints: float) -> Settings:

@@ -16,6 +16,10 @@ SCREEN_COST = 1 / 3
 """What a screened row counts for, beside one that is trained on: a forward pass without the backward one."""
 
 
+def total_cost(datapoints: int, screened: int) -> float:
+    return datapoints + SCREEN_COST * screened
+
+
 @dataclass(frozen=True)
 class RoundRecord:
     """One round. Lists are indexed by class id, but for `learned_classes`."""
@@ -38,7 +42,7 @@ class RoundRecord:
     @property
     def cost(self) -> float:
         """Datapoints, plus a third for each screened row."""
-        return self.datapoints + SCREEN_COST * self.screened
+        return total_cost(self.datapoints, self.screened)
 
 
 @dataclass
@@ -89,7 +93,7 @@ class History(Sequence[RoundRecord]):
     @property
     def cost(self) -> float:
         """Datapoints, plus a third for each screened row. Set this against `full_datapoints`."""
-        return self.datapoints + SCREEN_COST * self.screened
+        return total_cost(self.datapoints, self.screened)
 
     def hardest_first(self) -> np.ndarray:
         """Ids of the classes that have rows, by their latest score."""
