@@ -11,8 +11,8 @@ from hf_pdd.recipes import cifar10, imagenet
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Settings
-from hf_pdd.runner.compare import markdown_table
 from hf_pdd.runner.images import load_image_splits
 from hf_pdd.runner.run import prepare
 from hf_pdd.vision.batches import collate_images
@@ -55,7 +55,7 @@ def speed_table(passes: dict[str, Pass], repeats: int) -> str:
     medians = {name: statistics.median(values[1:]) for name, values in speeds.items()}  # the first pass warms up
     first = next(iter(medians.values()))
     rows = [[name, f"{speed:,.0f}", f"{speed / first:.2f}×"] for name, speed in medians.items()]
-    return markdown_table(["Path", "Images a second", "Against the first"], rows)
+    return tables.table(["Path", "Images a second", "Against the first"], rows)
 
 
 def main() -> None:

@@ -15,8 +15,8 @@ from hf_pdd.recipes import cifar10, imagenet
 from PIL import Image
 from transformers import TrainerCallback
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Run, Settings
-from hf_pdd.runner.compare import markdown_table
 from hf_pdd.runner.images import prepare_images
 from hf_pdd.vision import TensorImages
 from hf_pdd.vision.models import ImageModel
@@ -106,10 +106,10 @@ def main() -> None:
         "## Start-up",
         "The ImageNet recipe (ResNet-34, at 32 px) on 1,000 class folders that are in the page cache. The time runs "
         f"from launch to the end of the first step, and includes listing the folders. Memory is read at step {STEPS}.",
-        markdown_table(["Rows", "First step", "Main process", "Each worker"], launches),
+        tables.table(["Rows", "First step", "Main process", "Each worker"], launches),
         "## Rounds",
         "A linear model on generated 4×4 images of 20 classes, so that a round takes seconds.",
-        markdown_table(["Round", "Datapoints", "Main process", "Each worker"], rounds),
+        tables.table(["Round", "Datapoints", "Main process", "Each worker"], rounds),
     )
 
 

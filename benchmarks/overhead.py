@@ -16,7 +16,7 @@ import transformers
 
 from hf_pdd import PDDConfig, PDDTrainer
 from hf_pdd.engine.loader import Fetcher
-from hf_pdd.runner.compare import markdown_table
+from hf_pdd.report import tables
 
 from . import trial
 from .markdown import parser_for, write_page
@@ -136,7 +136,7 @@ def main() -> None:
         "Device waits added a step",
     ]
     with mock.patch.dict(WORKLOADS, stock=STOCK):
-        steps = markdown_table(
+        steps = tables.table(
             header, [nothing_dropped(name, options.data, options.repeats) for name in options.workloads]
         )
     write_page(

@@ -12,8 +12,9 @@ from pathlib import Path
 
 from accelerate import PartialState
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Settings
-from hf_pdd.runner.compare import control_of, markdown_table, run_once, without_pdd
+from hf_pdd.runner.compare import control_of, run_once, without_pdd
 from hf_pdd.runner.images import prepare_images
 from hf_pdd.vision.models import ImageModel
 
@@ -140,7 +141,7 @@ def main() -> None:
         title, variants = TABLES[number]
         names = [name for name in paths if (name == "imagenet") == (title == "ImageNet")]
         if rows := [study(name).row(variant) for name in names for variant in variants]:
-            sections += [f"## Table {number}: {title}", markdown_table(HEADER, rows)]
+            sections += [f"## Table {number}: {title}", tables.table(HEADER, rows)]
     if sections and PartialState().is_main_process:
         scale = "**Ours is a four-layer network on a tenth of the rows; the paper's is a ResNet-18 on all of them.** "
         write_page(

@@ -7,8 +7,9 @@ import tempfile
 
 from hf_pdd.recipes import imagenet
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Run, Settings
-from hf_pdd.runner.compare import control_of, markdown_table, without_pdd
+from hf_pdd.runner.compare import control_of, without_pdd
 from hf_pdd.runner.run import prepare
 
 from .markdown import parser_for, write_page
@@ -52,7 +53,7 @@ def main() -> None:
         args.out,
         "PDD and progressive resizing",
         f"One seed. A control is a plain run at full size, shortened to the same number of pixels. {args.note}",
-        markdown_table(["Run", "Accuracy", "Fewer datapoints", "Fewer pixels in each", "Fewer pixels in all"], rows),
+        tables.table(["Run", "Accuracy", "Fewer datapoints", "Fewer pixels in each", "Fewer pixels in all"], rows),
     )
 
 

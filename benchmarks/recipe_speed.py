@@ -13,8 +13,9 @@ from accelerate.state import AcceleratorState
 from hf_pdd.recipes import cifar10, imagenet
 from transformers import TrainerCallback
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Run, Settings
-from hf_pdd.runner.compare import control_of, cost_of, markdown_table, without_pdd
+from hf_pdd.runner.compare import control_of, cost_of, without_pdd
 from hf_pdd.runner.images import load_image_splits, loader_workers
 from hf_pdd.runner.run import prepare
 from hf_pdd.runner.workload import Workload
@@ -81,7 +82,7 @@ def cifar_table(recipe: Settings) -> str:
     return (
         f"{len(ours.train):,} training rows, {len(ours.eval):,} test rows and {recipe.values['num_train_epochs']} "
         f"rounds. Loading and decoding once took another {decoding:.1f} s.\n\n"
-        + markdown_table(["Run", "Accuracy", "Datapoints", "Time", "This factor", "In all"], rows)
+        + tables.table(["Run", "Accuracy", "Datapoints", "Time", "This factor", "In all"], rows)
     )
 
 
@@ -133,7 +134,7 @@ def imagenet_table(scratch: Path, batch: int, steps: int) -> str:
     }
     first = next(iter(speeds.values()))
     rows = [[name, f"{speed:,.1f}", f"{speed / first:.0%}"] for name, speed in speeds.items()]
-    table = markdown_table(["Input", "Images a second", "Of synthetic"], rows)
+    table = tables.table(["Input", "Images a second", "Of synthetic"], rows)
     return f"ResNet-34 at 224 px, {steps} steps of {batch} images, {loader_workers()} worker(s).\n\n{table}"
 
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
 
-from hf_pdd.runner.compare import markdown_table
+from hf_pdd.report import tables
 
 from .markdown import write_page
 from .plan import PEERS, WITH_PEERS, Result, best_candidate, candidates, cost_of, our_cost, runs_of
@@ -83,7 +83,7 @@ def section(results: list[Result], workload: str) -> str:
         ]
         for name, runs in found.items()
     ]
-    table = markdown_table([*header, "Datapoints", "Screened", "Cheaper", "CPU s"], rows)
+    table = tables.table([*header, "Datapoints", "Screened", "Cheaper", "CPU s"], rows)
     precisions = " and ".join(sorted({run["precision"] for runs in found.values() for run in runs}))
     epochs = f"{spec.epochs} epoch{'s' * (spec.epochs > 1)}"
     return f"## {spec.title}\n\n`{workload}`: {spec.measure}, {epochs}, {precisions}.\n\n{table}"
@@ -105,7 +105,7 @@ def wall_clock(results: list[Result]) -> str:
         ]
         for full, ours in pairs
     ]
-    table = markdown_table(["Workload", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
+    table = tables.table(["Workload", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
     return f"## Wall-clock time\n\nOne seed each, run with `--idle` on an otherwise idle machine.\n\n{table}"
 
 

@@ -10,8 +10,9 @@ from statistics import fmean
 import torch
 from hf_pdd.recipes import fashion_mnist
 
+from hf_pdd.report import tables
 from hf_pdd.runner import Run, Settings
-from hf_pdd.runner.compare import control_of, markdown_table, run_once
+from hf_pdd.runner.compare import control_of, run_once
 from hf_pdd.runner.images import prepare_images
 from hf_pdd.runner.workload import Workload
 from hf_pdd.vision.models import ImageModel
@@ -74,7 +75,7 @@ def main() -> None:
         for name, first in seeds[0].items()
     ]
     header = ["Run", "Test accuracy by seed", "Mean", "Datapoints", "Seconds, first seed", "Data path's share"]
-    write_page(options.out, "Fashion-MNIST through the runner", markdown_table(header, rows))
+    write_page(options.out, "Fashion-MNIST through the runner", tables.table(header, rows))
 
 
 if __name__ == "__main__":

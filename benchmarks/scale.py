@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from hf_pdd import Engine, PDDConfig
-from hf_pdd.runner.compare import markdown_table
+from hf_pdd.report import tables
 from hf_pdd.tasks import SingleLabel, Task, Token
 
 from .markdown import parser_for, write_page
@@ -93,7 +93,7 @@ def main() -> None:
     torch.set_num_threads(1)
     measure(ADAPTIVE, SingleLabel(10), 1000)  # loads what is imported on first use
     header = ["Rule", "Rows", "Classes", "A window", "Between two rounds", "Bytes a row"]
-    table = markdown_table(header, [measure(*case) for case in CASES])
+    table = tables.table(header, [measure(*case) for case in CASES])
     note = f"Made-up statistics, in batches of {BATCH}. A window's time is the median to plan it and store results."
     write_page(options.out, "Cost as the data set grows", note, table)
 

@@ -34,7 +34,12 @@ def is_whole(checkpoint: Path) -> bool:
         return False
 
 
+def checkpoints(run_dir: Path) -> list[Path]:
+    """The latest first."""
+    numbered = {path: step for path in run_dir.glob("checkpoint-*") if (step := step_of(path)) is not None}
+    return sorted(filter(Path.is_dir, numbered), key=numbered.__getitem__, reverse=True)
+
+
 def saved_checkpoints(run_dir: Path) -> list[Path]:
     """Those whose save ended, the latest first."""
-    numbered = {path: step for path in run_dir.glob("checkpoint-*") if (step := step_of(path)) is not None}
-    return sorted(filter(is_saved, numbered), key=numbered.__getitem__, reverse=True)
+    return list(filter(is_saved, checkpoints(run_dir)))

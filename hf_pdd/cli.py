@@ -61,8 +61,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from .publish import report
-    from .publish.manifest import FIGURES_DIR
+    from .report import FIGURES_DIR
+    from .report import text as report
 
     histories = {run_dir: report.load(run_dir) for run_dir in args.run_dirs}
     started = {name: history for name, history in histories.items() if history}
@@ -75,7 +75,7 @@ def _report(args: argparse.Namespace) -> None:
     if args.no_figures or not started:
         return
 
-    from .publish import figures
+    from .report import figures
 
     written = []
     for place, (name, history) in enumerate(started.items(), 1):
@@ -90,7 +90,7 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _push(args: argparse.Namespace) -> None:
-    from .publish.saved_run import push_run
+    from .publish.upload import push_run
 
     try:
         print(push_run(args.run_dir, args.repo, args.private, args.revision).commit_url)

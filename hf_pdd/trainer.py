@@ -1,20 +1,23 @@
 """`PDDTrainer`: a `Trainer` that runs on PDD's engine, and publishes what it did."""
 
+from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer_utils import TrainOutput, get_last_checkpoint
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
 
 from .config import PDDConfig
 from .engine.source import refuse_streams
 from .hf.hooks import LoopHooks
 from .hf.resume import last_whole
 from .hf.upstream import check_hooks
-from .publish.hub import PublishingTrainer
+from .publish import loadable
+from .publish.publisher import Publisher
 from .selection.history import History
 
 
-class PDDTrainer(LoopHooks, PublishingTrainer):
+class PDDTrainer(LoopHooks):
     """A `Trainer` that stops feeding the model what it has learned. One round is one epoch.
 
     Takes Trainer's own arguments, and:
@@ -32,6 +35,9 @@ class PDDTrainer(LoopHooks, PublishingTrainer):
             raise TypeError(f"pdd_config must be a PDDConfig, not a {type(pdd_config).__name__}.")
         self.pdd_config = pdd_config or PDDConfig()
         self.pdd_history = History(settings=self.pdd_config.resolved())
+        self._publisher = Publisher(self)
+        # On the instance, since a subclass's `save_model` may never call `super()`, or may write more after it.
+        self.save_model: Any = update_wrapper(partial(self._publisher.save, self.save_model), self.save_model)
         super().__init__(*args, **kwargs)
 
     def pdd_hardest_classes(self, count: int = 5) -> list[tuple[str, float]]:
@@ -59,12 +65,8 @@ class PDDTrainer(LoopHooks, PublishingTrainer):
     ) -> TrainOutput:
         """As `Trainer.train`. A checkpoint that a kill cut short gives way to the last whole one."""
         refuse_streams(self.train_dataset)
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
-        if isinstance(resume_from_checkpoint, str | Path):
-            resume_from_checkpoint = last_whole(Path(resume_from_checkpoint))
         given = {
-            "resume_from_checkpoint": resume_from_checkpoint,
+            "resume_from_checkpoint": last_whole(resume_from_checkpoint, Path(self.args.output_dir)),
             "trial": trial,
             "ignore_keys_for_eval": ignore_keys_for_eval,
         }
@@ -74,3 +76,53 @@ class PDDTrainer(LoopHooks, PublishingTrainer):
             totals = adapter.reporting.totals(self.args, getattr(output, "metrics", {}))
         getattr(output, "metrics", {}).update(totals)
         return output
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """Write `README.md` and its figures to `output_dir`. An edited `README.md` is kept.
+
+        Takes Trainer's arguments, and `command`, the argument list that reproduces the run. All are remembered.
+        """
+        if self.is_world_process_zero():
+            theirs = super().create_model_card
+            self._publisher.write_card(
+                None if theirs.__func__ is Trainer.create_model_card else theirs, *args, **kwargs
+            )
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Create the repository, and fail now if the token may not write to it."""
+        if self.is_world_process_zero():
+            self._publisher.connect(token, private)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Save the model, write its card, and upload the run's own files.
+
+        Takes Trainer's `commit_message`, `blocking`, `token` and `revision`, and `private`. Other keywords go to
+        `create_model_card`. Returns the commit, or a future of it if `blocking` is false; `None` on all processes but
+        the main one.
+        """
+        if super().push_to_hub.__func__ is Trainer.push_to_hub:
+            return self._publisher.push(*args, **kwargs)
+        # Another base class decides, and its `super()` must not reach Trainer's, which uploads all of output_dir.
+        own = type(self)
+        self.__class__ = type(own.__name__, (own, _OwnFilesOnly), {})
+        try:
+            return super().push_to_hub(*args, **kwargs)
+        finally:
+            self.__class__ = own
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None, **kwargs: Any) -> None:
+        state_dict = loadable.state_to_save(self._publisher.model, state_dict)
+        with self._publisher.tokens_hidden():
+            super()._save(output_dir, **kwargs, **({} if state_dict is None else {"state_dict": state_dict}))
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.is_world_process_zero():
+            self._publisher.push_checkpoint(Path(checkpoint_folder))
+
+    def _finish_current_push(self) -> None:
+        self._publisher.finish()
+
+
+class _OwnFilesOnly(Trainer):
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        return self._publisher.push(*args, **kwargs)

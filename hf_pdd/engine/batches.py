@@ -24,6 +24,15 @@ class BatchLayout:
         # BatchNorm cannot train on a single row.
         return self.batch_size if self.drop_last else min(2, self.batch_size)
 
+    def epoch_rows(self, draws: int) -> int:
+        """The rows that a full run trains on, of those that its sampler draws for an epoch."""
+        batch = self.batch_size * self.processes
+        return max(batch, draws - draws % batch) if self.drop_last else draws
+
+    def plain_cost(self, steps: int, epoch_rows: int, epoch_steps: int) -> int:
+        """The datapoints in a full run's first `steps`."""
+        return steps // epoch_steps * epoch_rows + min(epoch_rows, steps % epoch_steps * self.step_rows)
+
 
 def cut(count: int, batch_size: int) -> list[int]:
     """Sizes of the batches that `count` rows make."""

@@ -93,13 +93,13 @@ class RunState:
 
     def plain_cost(self, steps: int) -> int:
         """The datapoints in a full run's first `steps`."""
-        size, (rounds, rest) = self.history.round_datapoints, divmod(steps, self.round_steps)
-        return self.progress.cost_correction + rounds * size + min(size, rest * self.layout.step_rows)
+        size = self.history.round_datapoints
+        return self.progress.cost_correction + self.layout.plain_cost(steps, size, self.round_steps)
 
     def size_full_run(self, draws: int) -> None:
         """Note what a full run costs, given the rows that the sampler draws for an epoch."""
-        step, before = self.layout.batch_size * self.layout.processes, self.history.round_datapoints
-        size = self.history.round_datapoints = max(step, draws - draws % step) if self.layout.drop_last else draws
+        before = self.history.round_datapoints
+        size = self.history.round_datapoints = self.layout.epoch_rows(draws)
         self.progress.cost_correction += self.progress.position // self.round_steps * (before - size) if before else 0
         self.history.full_datapoints = self.plain_cost(self.full_steps)
         if self.selector is None:

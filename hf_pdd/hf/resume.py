@@ -11,15 +11,19 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers import TrainerState
 from transformers.optimization import GreedyLR
 
-from ..checkpoints import STATE_NAME, is_saved, is_whole, saved_checkpoints, step_of
+from ..checkpoints import STATE_NAME, checkpoints, is_saved, is_whole, saved_checkpoints, step_of
 from ..engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
 
-def last_whole(asked: Path) -> str | None:
-    """`asked`, or the last whole checkpoint before it if it was cut short or is damaged. `None` means start again."""
-    if (step := step_of(asked)) is None or not asked.is_dir() or is_whole(asked):
+def last_whole(given: str | Path | bool | None, run_dir: Path) -> str | bool | None:
+    """`given`, or the last whole checkpoint before it if it was cut short or is damaged. `None` means start again."""
+    if given is True:
+        given = next(iter(checkpoints(run_dir)), True)
+    if not isinstance(given, str | Path):
+        return given
+    if (step := step_of(asked := Path(given))) is None or not asked.is_dir() or is_whole(asked):
         return str(asked)
     earlier = (path for path in saved_checkpoints(asked.parent) if (step_of(path) or 0) < step)
     found = next((str(path) for path in earlier if is_whole(path)), None)

@@ -2,58 +2,18 @@
 
 import re
 import shlex
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 
-from ..selection.history import History
-from . import summary
-from .card_file import read_card
-from .manifest import CARD_NAME, FIGURES_DIR
+from ..report import FIGURES_DIR, summary
+from ..selection.history import HISTORY_NAME, History
+from .card_file import generating_card, read_card
+from .folder import CARD_NAME, Manifest
 
-_TEMPLATE = Path(__file__).with_name("card.md.jinja")
-_HARDEST_SHOWN = 10
-_METRICS_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class CardOptions:
-    """The arguments of `create_model_card`, in `Trainer`'s order."""
-
-    language: str | list[str] | None = None
-    license: str | None = None
-    tags: str | list[str] | None = None
-    model_name: str | None = None
-    finetuned_from: str | None = None
-    tasks: str | list[str] | None = None
-    dataset_tags: str | list[str] | None = None
-    dataset: str | list[str] | None = None
-    dataset_args: str | list[str] | None = None
-    command: list[str] | None = None
-
-
-@dataclass
-class CardFacts:
-    """What a card says beside the history, already free of tokens and local paths."""
-
-    name: str
-    repo_id: str
-    metadata: dict[str, Any]
-    """Arguments of `ModelCardData`."""
-    loaders: list[str]
-    """Which of "pipeline", "auto", "timm", "peft" and "state_dict" load the model."""
-    auto_class: str = "AutoModel"
-    num_labels: int | None = None
-    dataset: str | None = None
-    dataset_config: str | None = None
-    results: dict[str, float] = field(default_factory=dict)
-    """The evaluation of the saved weights, by Trainer's keys."""
-    best_step: int | None = None
-    settings: dict[str, Any] = field(default_factory=dict)
-    command: list[str] = field(default_factory=list)
-    versions: dict[str, str] = field(default_factory=dict)
+CardFacts = dict[str, Any]
+"""What a card says beside the history, as JSON that is free of tokens and local paths: see `card_facts`."""
 
 
 def text(value: object) -> str:
@@ -73,25 +33,23 @@ def _metric_name(key: str) -> str:
 
 
 def _card_data(facts: CardFacts) -> ModelCardData:
-    task = facts.metadata.get("pipeline_tag") or "other"
-    dataset = facts.dataset or "unknown"
+    task, dataset = facts["metadata"].get("pipeline_tag") or "other", facts["dataset"] or "unknown"
+    ids = facts["metadata"].get("datasets") or [re.sub(r"[^\w.-]+", "-", dataset, flags=re.ASCII)]  # the Hub's pattern
     results = [
         EvalResult(
             task_type=task,
-            dataset_type=(facts.metadata.get("datasets") or [re.sub(r"[^\w.-]+", "-", dataset, flags=re.ASCII)])[
-                0
-            ],  # the Hub takes only an id here
+            dataset_type=ids[0],
             dataset_name=dataset,
-            dataset_config=facts.dataset_config,
+            dataset_config=facts["dataset_config"],
             dataset_split="test" if key.startswith("test_") else None,
             metric_type=key.partition("_")[2],
             metric_name=_metric_name(key),
             metric_value=value,
         )
-        for key, value in facts.results.items()
+        for key, value in facts["results"].items()
     ]
-    named: dict[str, Any] = {"model_name": facts.name, "eval_results": results} if results else {}
-    return ModelCardData(**facts.metadata, **named)
+    named: dict[str, Any] = {"model_name": facts["name"], "eval_results": results} if results else {}
+    return ModelCardData(**facts["metadata"], **named)
 
 
 def _shell(command: list[str]) -> str:
@@ -103,27 +61,33 @@ def _shell(command: list[str]) -> str:
 
 def write_card(folder: Path, facts: CardFacts, history: History, figures: bool = True) -> None:
     """Write the card and its figures. A card that is already there, from another trainer class, is extended."""
-    figures = figures and bool(history)
-    if figures:
-        from .figures import draw_run
+    if figures := figures and bool(history):
+        from ..report.figures import draw_run
 
         draw_run(history, folder / FIGURES_DIR)
     theirs = read_card(folder / CARD_NAME)
     card = ModelCard.from_template(
         _card_data(facts),
-        template_path=str(_TEMPLATE),
+        template_path=str(Path(__file__).with_name("card.md.jinja")),
         facts=facts,
         history=history,
         whole=not theirs,
         figures=FIGURES_DIR if figures else None,
         text=text,
         summary=summary,
-        metrics=[(_metric_name(key), value) for key, value in facts.results.items()][:_METRICS_SHOWN],
-        hardest=summary.hardest_classes(history, _HARDEST_SHOWN) if history else [],
-        command=_shell(facts.command),
+        metrics=[(_metric_name(key), value) for key, value in facts["results"].items()],
+        command=_shell(facts["command"]),
     )
     if theirs:
         section, card = card.text, ModelCard(theirs, ignore_metadata_errors=True)
         card.text = f"{card.text.rstrip()}\n{section}"
         card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), "pdd"]))
     card.save(folder / CARD_NAME)
+
+
+def write_pending_card(saved: Path, target: Path) -> None:
+    """Write the card of weights that were saved without one, or they would lie under other weights' results."""
+    if facts := Manifest.load(saved).card_facts:
+        history = History.load(saved) if (saved / HISTORY_NAME).is_file() else History()
+        with generating_card(target):  # In mid-run it goes without figures, which would hold up training.
+            write_card(target, facts, history, figures=history.finished)

@@ -5,26 +5,36 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from .manifest import CARD_NAME, SPARE_CARD_NAME
+from .folder import CARD_NAME, SPARE_CARD_NAME, Manifest
 
 _SEAL = re.compile(r"\n<!-- hf_pdd card, format 1, checksum (\w+) -->\n")
 _generating: set[Path] = set()
 
 
-def read_card(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+def read_card(path: Path | str) -> str:
+    return Path(path).read_text(encoding="utf-8", errors="replace") if Path(path).is_file() else ""
 
 
-def seal(text: str) -> str:
-    """`text` with a closing comment that holds its checksum."""
+def _sealed(text: str) -> str:
     text = _SEAL.sub("", text).rstrip() + "\n"
     return f"{text}\n<!-- hf_pdd card, format 1, checksum {hashlib.sha256(text.encode()).hexdigest()[:16]} -->\n"
 
 
+def write_sealed(path: Path, text: str) -> None:
+    """Write `text` with a closing comment that holds its checksum."""
+    path.write_text(_sealed(text), encoding="utf-8", newline="\n")
+
+
 def is_edited(text: str) -> bool:
-    return bool(text.strip()) and seal(text).rstrip() != text.rstrip()
+    return bool(text.strip()) and _sealed(text).rstrip() != text.rstrip()
+
+
+def warn_of_edit(card: object) -> None:
+    new = f"The new card is {SPARE_CARD_NAME}. Delete {CARD_NAME} to have it generated again."
+    warnings.warn(f"{card} has been edited, so it was kept and may be out of date. {new}", stacklevel=3)
 
 
 @contextmanager
@@ -32,31 +42,23 @@ def generating_card(folder: Path) -> Iterator[None]:
     """Seal the card that the block writes. If the user's own was there, keep it and give the new one another name."""
     card, aside = folder / CARD_NAME, folder / ".pdd_card_aside"
     if folder in _generating:  # an outer block will seal it
-        card.unlink(missing_ok=True)
         yield
         return
+    folder.mkdir(parents=True, exist_ok=True)
     if aside.exists():
         aside.replace(card)  # A kill cut this block short, so the card in its place is ours and unsealed.
-    if edited := is_edited(read_card(card)):
-        card.replace(aside)
-    else:
-        card.unlink(missing_ok=True)
-        aside.touch()
+    card.replace(aside) if (edited := is_edited(read_card(card))) else aside.touch()
+    for stale in (card, folder / SPARE_CARD_NAME):
+        stale.unlink(missing_ok=True)
     _generating.add(folder)
     try:
         yield
     finally:
         _generating.remove(folder)
         if card.is_file():
-            card.write_text(seal(read_card(card)), encoding="utf-8", newline="\n")
-        if edited and card.is_file():
-            card.replace(folder / SPARE_CARD_NAME)
+            write_sealed(folder / SPARE_CARD_NAME if edited else card, read_card(card))
         aside.replace(card) if edited else aside.unlink()
+    if (saved := Manifest.load(folder)).card_facts:
+        replace(saved, card_facts=None).save(folder)
     if edited:
-        warnings.warn(
-            f"{card} has been edited, so it was kept and may be out of date. The new card is {SPARE_CARD_NAME}. "
-            f"Delete {CARD_NAME} to have it generated again.",
-            stacklevel=3,
-        )
-    else:
-        (folder / SPARE_CARD_NAME).unlink(missing_ok=True)
+        warn_of_edit(card)

@@ -3,42 +3,40 @@
 import warnings
 from typing import Any
 
-_TIMM_PREFIX = "timm_model."
 _TIMM_KEYS = ("input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
 
-def name_classes(model: Any, names: list[str]) -> None:
+def complete_config(model: Any, names: list[str], processor: Any) -> None:
     """Replace a config's `LABEL_0`, `LABEL_1`, … by the data set's class names."""
-    config = getattr(model, "config", None)
-    unnamed = {c: f"LABEL_{c}" for c in range(len(names))}
-    numbered = names == [str(c) for c in range(len(names))]
-    if config is not None and getattr(config, "id2label", None) == unnamed and not numbered:
-        config.id2label = dict(enumerate(names))
-        config.label2id = {name: c for c, name in enumerate(names)}
+    config, numbered = getattr(model, "config", None), names == [str(c) for c in range(len(names))]
+    if config and getattr(config, "id2label", None) == {c: f"LABEL_{c}" for c in range(len(names))} and not numbered:
+        config.id2label, config.label2id = dict(enumerate(names)), {name: c for c, name in enumerate(names)}
+    if is_timm(model):
+        _complete_timm_config(model, processor)
 
 
 def is_timm(model: Any) -> bool:
-    config = getattr(model, "config", None)
-    return getattr(config, "model_type", None) == "timm_wrapper" and not is_peft(model)
+    return getattr(getattr(model, "config", None), "model_type", None) == "timm_wrapper" and not is_peft(model)
 
 
 def is_peft(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def timm_state_dict(state_dict: dict[str, Any]) -> dict[str, Any]:
+def state_to_save(model: Any, state: dict[str, Any] | None) -> dict[str, Any] | None:
     """timm rejects the wrapper's key prefix, while transformers loads the weights with or without it."""
-    return {key.removeprefix(_TIMM_PREFIX): value for key, value in state_dict.items()}
+    if not is_timm(model):
+        return state
+    return {key.removeprefix("timm_model."): v for key, v in (model.state_dict() if state is None else state).items()}
 
 
-def complete_timm_config(model: Any, processor: Any) -> None:
+def _complete_timm_config(model: Any, processor: Any) -> None:
     """Put the class names and the preprocessing where both libraries look for them: in `config.json`."""
     config = model.config
     # A pretrained config keeps its old names under this key, and they would win over `id2label`.
     config.label_names = [config.id2label[c] for c in range(config.num_labels)]
-    stored = getattr(config, "pretrained_cfg", None)
-    used = _preprocessing(processor)
+    stored, used = getattr(config, "pretrained_cfg", None), _preprocessing(processor)
     if not stored:
         default = model.timm_model.pretrained_cfg
         stored = {key: default[key] for key in (*_TIMM_KEYS, "first_conv", "classifier") if key in default}

@@ -1,75 +1,51 @@
-"""Uploading a chosen set of files to a model repository."""
+"""Uploading one folder to a model repository."""
 
 import os
+import re
 import shlex
 import shutil
-import tempfile
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import yaml
 from huggingface_hub import CommitInfo, HfApi, ModelCard, get_token
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError
 
-from .card_file import is_edited, read_card, seal
-from .manifest import CARD_NAME, SETTINGS_NAME, SPARE_CARD_NAME
-from .secrets import find_token, redact, reproduces
+from ..checkpoints import saved_checkpoints
+from ..files import link_or_copy
+from .card import write_pending_card
+from .card_file import is_edited, read_card, warn_of_edit, write_sealed
+from .folder import CARD_NAME, SETTINGS_NAME, SPARE_CARD_NAME, Manifest, run_files
+from .secrets import public
 
-_RUN_METADATA = ("model-index", "base_model", "datasets", "pipeline_tag")
+_EXAMPLE_REPO = re.compile(
+    r'(model="|from_pretrained\((?:base_model, )?"|download\("|"hf-hub:)[^"\n]+(?!.*num_labels)(?=")'
+)
 
 
-class Stage:
-    """A hidden folder that holds exactly what one upload sends, safe from checkpoint rotation."""
+class Export(TemporaryDirectory[str]):
+    """A hidden folder that holds exactly what one upload sends, safe from later saves and checkpoint rotation."""
 
     def __init__(self, parent: Path) -> None:
-        # Beside the files, so that they can be hard-linked. Removed when this object is, at the latest.
-        where = parent if os.access(parent, os.W_OK) else None
-        self._directory = tempfile.TemporaryDirectory(prefix=".pdd_upload-", dir=where)
-        self.path = Path(self._directory.name)
+        super().__init__(prefix=".pdd_upload-", dir=parent if os.access(parent, os.W_OK) else None)
+        self.path = Path(self.name)
 
-    def add(self, files: dict[str, Path], copy: bool = False) -> "Stage":
-        """`copy` is for files that may be rewritten in place before the upload ends."""
-        for name, source in files.items():
-            target = self.path / name
-            target.parent.mkdir(parents=True, exist_ok=True)
+    def add(self, folder: Path, names: Iterable[str], prefix: str = "") -> "Export":
+        for name in names:
+            source, target = folder / name, self.path / prefix / name
             if name == SETTINGS_NAME:
-                settings = redact(yaml.safe_load(source.read_text(encoding="utf-8")))
-                settings = {key: value for key, value in settings.items() if reproduces(key)}
-                target.write_text(yaml.safe_dump(settings, sort_keys=False), encoding="utf-8")
-            elif copy or source.suffix == ".md" or not _link(source, target):
-                shutil.copyfile(source, target)
+                target.write_text(yaml.safe_dump(public(yaml.safe_load(source.read_bytes()))), encoding="utf-8")
+            else:  # Cards and results are rewritten in place, so they cannot share a link.
+                target.parent.mkdir(parents=True, exist_ok=True)
+                (shutil.copyfile if source.suffix in (".md", ".json") else link_or_copy)(source, target)
         return self
-
-    def remove(self) -> None:
-        self._directory.cleanup()
-
-
-def _link(source: Path, target: Path) -> bool:
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:  # not every file system has hard links
-        return False
-    return True
-
-
-@contextmanager
-def _unless_absent() -> Iterator[None]:
-    """Skip a step whose file or route is missing: mirrors of the Hub serve only part of its API."""
-    try:
-        yield
-    except EntryNotFoundError:
-        pass
-    except HfHubHTTPError as error:
-        if error.response.status_code not in (404, 405, 501):
-            raise
 
 
 @contextmanager
 def retry_hint(folder: Path, repo_id: str) -> Iterator[None]:
-    """Add to any error the command that tries the upload again."""
     try:
         yield
     except Exception as error:
@@ -82,84 +58,74 @@ class Repo:
     """A model repository that exists, and that the token may write to."""
 
     def __init__(self, name: str, token: str | None, private: bool | None, revision: str | None) -> None:
-        self.token = token or get_token()
+        self.token, self.revision, self.id = token or get_token(), revision, ""
         if not self.token:
-            raise PermissionError(
-                f"Pushing to {name} needs a Hugging Face token, and none was found. "
-                "Run `hf auth login` or set HF_TOKEN."
-            )
+            raise PermissionError(f"Pushing to {name} needs a token, and none was found. Run `hf auth login`.")
         self.api = HfApi(token=self.token, library_name="hf_pdd")
-        self.revision = revision
         try:
             self.id = self.api.create_repo(name, private=private, exist_ok=True).repo_id
-            # `create_repo` passes with a bad or read-only token if the repository exists.
-            with _unless_absent():
-                self.api.auth_check(self.id, write=True)
-        except HfHubHTTPError as error:
-            if error.response.status_code in (401, 403):
-                raise PermissionError(
-                    f"The Hub answered {error.response.status_code}: this token may not write to {name}. "
-                    "Check the repository's name, and run `hf auth login` with a token that has write access."
-                ) from error
-            raise
-        if private:
-            with _unless_absent():
-                if self.api.model_info(self.id).private is False:
-                    raise ValueError(
-                        f"A private repository was asked for, but {self.id} exists and is public. "
-                        "Make it private in its settings, or choose another name."
-                    )
-        if revision not in (None, "main") and not revision.startswith("refs/"):
-            with _unless_absent():
+            if private and self.api.model_info(self.id).private is False:
+                raise ValueError(f"{self.id} exists and is public. Make it private in its settings, or rename yours.")
+            if revision not in (None, "main") and not revision.startswith("refs/"):
                 self.api.create_branch(self.id, branch=revision, exist_ok=True)
+            self.api.auth_check(self.id, write=True)  # `create_repo` passes with any token if the repository exists
+        except HfHubHTTPError as error:
+            if (status := error.response.status_code) in (401, 403):
+                fix = "Check the name, and run `hf auth login` with a write token."
+                raise PermissionError(f"The Hub answered {status}: no write access to {name}. {fix}") from error
+            if not self.id or status not in (404, 405, 501):  # mirrors of the Hub serve only part of its API
+                raise
 
-    def upload(self, stage: Stage, message: str | None) -> CommitInfo:
-        """Send the stage's files, and remove it."""
-        try:
-            files = (path for path in stage.path.rglob("*") if path.is_file())
-            if leak := find_token(files, [self.token, get_token()]):
-                raise ValueError(
-                    f"{leak.relative_to(stage.path)} holds your Hugging Face token, so nothing was uploaded. "
-                    "Remove the token from that file."
-                )
-            self._respect_remote_card(stage.path / CARD_NAME)
+    def upload(self, export: Export, message: str | None, source: Path) -> CommitInfo:
+        """Send `export`, which was made from `source`, and remove it."""
+        # Shorter strings occur in any file by chance.
+        tokens = [token.encode() for token in (self.token, get_token()) if token and len(token) >= 10]
+        with export, retry_hint(source, self.id):
+            for path in export.path.rglob("*"):
+                small = path.is_file() and path.suffix != ".safetensors" and path.stat().st_size < 2**26
+                if small and any(token in path.read_bytes() for token in tokens):
+                    raise ValueError(f"{path.relative_to(export.path)} holds your Hugging Face token. Remove it.")
+            self._fit_card(export.path / CARD_NAME)
             return self.api.upload_folder(
-                repo_id=self.id, folder_path=stage.path, commit_message=message, revision=self.revision
+                repo_id=self.id, folder_path=export.path, commit_message=message, revision=self.revision
             )
-        finally:
-            stage.remove()
 
-    def _respect_remote_card(self, card: Path) -> None:
-        """Keep what someone wrote on the Hub's own copy of the card."""
+    def _fit_card(self, card: Path) -> None:
+        """Keep what someone wrote on the Hub's own copy, and make a generated card's examples load this repository."""
         local, remote = read_card(card), ""
-        if local:
-            with _unless_absent(), tempfile.TemporaryDirectory() as cache:
-                if self.api.file_exists(self.id, CARD_NAME, revision=self.revision):
-                    path = self.api.hf_hub_download(self.id, CARD_NAME, revision=self.revision, cache_dir=cache)
-                    remote = read_card(Path(path))
-        if not remote or remote == local:
-            return
-        if is_edited(local):
-            if is_edited(remote):
+        if local and self.api.file_exists(self.id, CARD_NAME, revision=self.revision):
+            with TemporaryDirectory() as to:
+                remote = read_card(self.api.hf_hub_download(self.id, CARD_NAME, revision=self.revision, cache_dir=to))
+        if not local or is_edited(local):
+            if is_edited(remote) and remote != local:
                 warnings.warn(f"Your edited {CARD_NAME} replaces another edited card on {self.id}.", stacklevel=2)
             return
-        theirs, ours = ModelCard(remote, ignore_metadata_errors=True), ModelCard(local)
+        ours = ModelCard(_EXAMPLE_REPO.sub(lambda found: found[1] + self.id, local), ignore_metadata_errors=True)
+        theirs = ModelCard(remote or "---\n{}\n---\n", ignore_metadata_errors=True)
+        for key, value in theirs.data.to_dict().items():  # such as the licence chosen when the repository was made
+            if key not in ("model-index", "base_model", "datasets", "pipeline_tag") and not ours.data.get(key):
+                ours.data[key] = value
+        write_sealed(card, str(ours))
         if is_edited(remote) and theirs.text.strip():
             card.replace(card.with_name(SPARE_CARD_NAME))
-            warnings.warn(
-                f"The card on {self.id} has been edited, so it was kept and may be out of date. "
-                f"The new card is {SPARE_CARD_NAME}.",
-                stacklevel=2,
-            )
-            return
-        # Metadata that a run cannot know, such as the licence chosen when the repository was made.
-        for key, value in theirs.data.to_dict().items():
-            if key not in _RUN_METADATA and not ours.data.get(key):
-                ours.data[key] = value
-        card.write_text(seal(str(ours)), encoding="utf-8", newline="\n")
+            warn_of_edit(f"The card on {self.id}")
 
 
-def warn_on_failure(job: Future) -> None:
-    """Nobody reads a background upload's result, so its error would pass unseen."""
-    if not job.cancelled() and (error := job.exception()):
-        warnings.warn("\n".join([str(error), *getattr(error, "__notes__", [])]), stacklevel=2)
+def export_run(folder: Path) -> Export:
+    """All that a push of `folder` sends."""
+    if not Manifest.load(folder).files:
+        raise FileNotFoundError(f"{folder} holds no model that PDDTrainer saved. Call trainer.save_model() first.")
+    write_pending_card(folder, folder)
+    return Export(folder).add(folder, run_files(folder))
+
+
+def push_run(
+    folder: Path, name: str, private: bool | None, revision: str | None, token: str | None = None
+) -> CommitInfo:
+    """Upload what a trainer saved in `folder`, as privately as the run asked, unless `private` says otherwise."""
+    if not Manifest.load(folder).files and (saved := saved_checkpoints(folder)):
+        warnings.warn(f"{folder} holds no final model, so {saved[0].name} is pushed.", stacklevel=2)
+        folder = saved[0]
+    asked, export = Manifest.load(folder), export_run(folder)
+    repo = Repo(name, token, asked.private if private is None else private, revision or asked.revision)
+    return repo.upload(export, "Upload with hf-pdd", folder)

@@ -9,6 +9,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainingArguments
 
+from . import output
 from .compare import Results, compare_arms, comparison_table
 from .flags import FlagParser
 from .recipe import Recipe
@@ -21,7 +22,11 @@ COMPARISON_NAME = "comparison.md"
 def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Run a recipe with the flags in `argv`, by default the program's own."""
     with _command_line():
-        run = Run(Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv))
+        settings = Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv)
+        if results := output.finish_upload(settings):
+            print(f"The run in {settings.output_dir} had finished but for its upload, which is now done.")
+            return results
+        run = Run(settings)
     # PDD refuses what it cannot train before the first optimizer step. A later error is not the input's.
     with _command_line(when=lambda: not run.trainer.state.global_step):
         results = run.train()

@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any
 
 from ..config import PDDConfig
+from ..report.tables import table
 from ..selection.history import total_cost
 from . import output
 from .run import Run
@@ -78,11 +79,4 @@ def comparison_table(results: dict[str, list[Results]]) -> str:
         # A resumed run knows only the time since it resumed.
         time = "interrupted" if any(run["resumed"] for run in runs) else f"{mean(arm, 'train_runtime'):,.1f} s"
         rows.append([ARMS[arm], accuracy, f"{mean(arm, 'datapoints'):,.0f}", screened, f"{share:.0%}", time])
-    return markdown_table(["Run", "Accuracy", "Datapoints", "Screened", "Of a full run", "Time"], rows)
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Padded, so that it also reads well in a terminal."""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    return table(["Run", "Accuracy", "Datapoints", "Screened", "Of a full run", "Time"], rows)

@@ -1,6 +1,8 @@
 """A run's folder: whether to start, resume or refuse."""
 
 import json
+import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,9 +14,12 @@ import yaml
 from ..checkpoints import is_saved, saved_checkpoints
 from ..files import atomic_write
 from ..publish.card_file import is_edited, read_card
-from ..publish.manifest import CARD_NAME, MANIFEST_NAME, SETTINGS_NAME
+from ..publish.folder import CARD_NAME, MANIFEST_NAME, SETTINGS_NAME
+from ..publish.upload import push_run
 from . import ownership
 from .settings import Settings
+
+logger = logging.getLogger(__name__)
 
 RESULTS_NAME = "all_results.json"
 MEND = "Choose another --output_dir, or add --overwrite_output_dir to start again."
@@ -85,19 +90,41 @@ def start(settings: Settings, checkpoint: str | None) -> None:
         stale -= {Path(checkpoint).name} if replacing else {name for name in stale if name.startswith("checkpoint-")}
     if not is_edited(read_card(folder / CARD_NAME)):
         stale.add(CARD_NAME)
-    # Without the first of these the folder cannot be pushed, and without the second it is not a finished run.
-    ownership.remove(folder, [MANIFEST_NAME, RESULTS_NAME, *sorted(stale - {SETTINGS_NAME})])
+    if (folder / RESULTS_NAME).exists():
+        ownership.set_aside(folder, stale | {CARD_NAME})
+        logger.info(f"Until this run has finished, the one that it replaces is in {folder / ownership.REPLACED_NAME}.")
+    # Without the first of these it is not a finished run, and without the second the folder cannot be pushed.
+    ownership.remove(
+        folder, [RESULTS_NAME, MANIFEST_NAME, ownership.UPLOAD_DUE_NAME, *sorted(stale - {SETTINGS_NAME})]
+    )
     with atomic_write(folder / SETTINGS_NAME) as file:
         header = f"{ownership.SETTINGS_HEADER}{settings.recipe.name} --config {SETTINGS_NAME} --output_dir DIR\n"
         file.write(header.encode())
         yaml.safe_dump(settings.resolved(), file, encoding="utf-8", allow_unicode=True)
 
 
-def finish(folder: Path, results: dict[str, Any]) -> None:
-    """This marks the run finished, so it comes last."""
+def finish(folder: Path, results: dict[str, Any], upload_due: bool) -> None:
+    """This marks the run finished, so only the upload comes after it."""
     ownership.claim(folder, [RESULTS_NAME])
+    if upload_due:
+        (folder / ownership.UPLOAD_DUE_NAME).touch()
     with atomic_write(folder / RESULTS_NAME) as file:
         file.write(json.dumps(results, indent=2, sort_keys=True).encode())
+    ownership.remove(folder, [ownership.REPLACED_NAME])
+
+
+def finish_upload(settings: Settings) -> dict[str, Any] | None:
+    """If this very run was stopped between its results and the end of its upload, upload it and return the results."""
+    folder, values = settings.output_dir, settings.values
+    due = values.get("push_to_hub") and (folder / ownership.UPLOAD_DUE_NAME).exists()
+    if not (results := finished_results(settings) if due else None):
+        return None
+    if os.environ.get("RANK", "0") == "0":
+        with ownership.locked(folder):
+            name = values.get("hub_model_id") or folder.absolute().name
+            push_run(folder, name, values.get("hub_private_repo"), values.get("hub_revision"), values.get("hub_token"))
+            (folder / ownership.UPLOAD_DUE_NAME).unlink()
+    return results
 
 
 def _is_inside(checkpoint: Path, folder: Path) -> bool:

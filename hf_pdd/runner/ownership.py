@@ -9,19 +9,30 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ..checkpoints import STATE_NAME, step_of
-from ..files import atomic_write
-from ..publish import manifest
-from ..publish.manifest import MANIFEST_NAME, SETTINGS_NAME
+from ..files import atomic_write, link_or_copy
+from ..publish.folder import COMPANIONS, FIGURE_FILES, MANIFEST_NAME, RESULTS, SETTINGS_NAME
 from ..selection.history import HISTORY_NAME
 
 LEDGER_NAME = ".pdd_run.json"
 LEDGER_VERSION = 1
 SETTINGS_HEADER = "# hf-pdd train "
 LOCK_NAME = ".pdd_run.lock"
+REPLACED_NAME = ".pdd_replaced"
+UPLOAD_DUE_NAME = ".pdd_upload_due"
 
 _TRASH_NAME = ".pdd_trash"
 # All that a run may write. Trainer's rotation deletes any folder that is named like a checkpoint.
-_RESERVED = (MANIFEST_NAME, SETTINGS_NAME, "checkpoint-*", "training_args.bin", "chat_template.*", *manifest.RUN_FILES)
+_RESERVED = (
+    *(MANIFEST_NAME, SETTINGS_NAME, *COMPANIONS, *RESULTS, *FIGURE_FILES),
+    *(
+        "checkpoint-*",
+        "training_args.bin",
+        "chat_template.*",
+        "model*.safetensors*",
+        "pytorch_model*.bin*",
+        "adapter_*",
+    ),
+)
 
 
 @contextmanager
@@ -63,7 +74,7 @@ def owned(folder: Path) -> set[str]:
 def claim(folder: Path, names: Iterable[str] = (), final_save: bool = False) -> None:
     """Note `names` before they are written. A `final_save` may write any usual name, until the next claim."""
     patterns = [pattern for pattern in _RESERVED if final_save and pattern != "checkpoint-*"]
-    later = {MANIFEST_NAME, SETTINGS_NAME, HISTORY_NAME, *manifest.FIGURE_FILES}
+    later = {MANIFEST_NAME, SETTINGS_NAME, HISTORY_NAME, *FIGURE_FILES}
     stored = {"version": LEDGER_VERSION, "names": sorted({*owned(folder), *later, *names}), "patterns": patterns}
     with atomic_write(folder / LEDGER_NAME) as file:
         file.write(json.dumps(stored, indent=2).encode())
@@ -78,6 +89,15 @@ def remove(folder: Path, names: Iterable[str]) -> None:
             shutil.rmtree(path.replace(trash))
         else:
             path.unlink(missing_ok=True)
+
+
+def set_aside(folder: Path, names: Iterable[str]) -> None:
+    """Keep a finished run's files until the one that replaces it has finished too. They appear there all at once."""
+    remove(folder, [REPLACED_NAME])
+    for name in names:
+        if (folder / name).is_file():
+            link_or_copy(folder / name, folder / _TRASH_NAME / name)
+    (folder / _TRASH_NAME).replace(folder / REPLACED_NAME)
 
 
 def _is_trainers(path: Path) -> bool:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import Trainer, TrainerCallback, set_seed
 
+from ..engine.batches import BatchLayout
 from ..trainer import PDDTrainer
 from ..vision.batches import IGNORED
 from ..vision.views import ProgressiveResize
 from . import output, ownership
 from .images import prepare_images
 from .options import ImageOptions, Options, TextOptions
-from .settings import Settings, global_batch_size
+from .settings import Settings
 from .sources import hub_id
 from .text import prepare_text
 from .workload import Workload
@@ -121,12 +122,12 @@ class Run:
     def _plain_datapoints(self) -> int:
         """Counted as PDD counts them: with the rows that pad the last batch of several processes."""
         args, rows = self.trainer.args, len(self.workload.train)
-        batch = args.train_batch_size * args.world_size
-        batches = rows // batch if args.dataloader_drop_last else -(-rows // batch)
-        if args.dataloader_drop_last or args.world_size > 1:
-            rows = batches * batch
-        rounds, steps = divmod(self.trainer.state.global_step, -(-batches // args.gradient_accumulation_steps))
-        return rounds * rows + steps * global_batch_size(args)
+        layout = BatchLayout(
+            args.train_batch_size, args.world_size, args.gradient_accumulation_steps, args.dataloader_drop_last
+        )
+        padding = -rows % (args.train_batch_size * args.world_size) if args.world_size > 1 else 0
+        size = layout.epoch_rows(rows if layout.drop_last else rows + padding)
+        return layout.plain_cost(self.trainer.state.global_step, size, -(-size // layout.step_rows))
 
     def _save(self, results: dict[str, Any]) -> None:
         trainer, args = self.trainer, self.trainer.args
@@ -145,9 +146,11 @@ class Run:
         if not self.plain:
             trainer.create_model_card(**card)
         if args.should_save:
-            output.finish(self.settings.output_dir, results)
+            output.finish(self.settings.output_dir, results, args.push_to_hub)
         if args.push_to_hub:
             trainer.push_to_hub(**card)
+            if args.should_save:
+                (self.settings.output_dir / ownership.UPLOAD_DUE_NAME).unlink()
 
 
 class _AfterEachStep(TrainerCallback):

@@ -15,6 +15,10 @@ TOKEN = "hf_dummy_write_token"
 READ_TOKEN = "hf_dummy_read_token"
 USER = "alice"
 REPO = r"([\w.-]+/[\w.-]+)"
+HUB_ID = r"(?:[\w-]+/)?[\w.-]+"
+# The Hub has a list of licences. These are the common ones.
+LICENCES = r"mit|apache-2\.0|bsd-[23]-clause|[al]?gpl-3\.0|cc0-1\.0|cc-by(-nc)?(-sa|-nd)?-4\.0|openrail|other|unknown"
+PATTERNS = {"license": LICENCES, "datasets": HUB_ID, "base_model": HUB_ID, "tags": ".+", "library_name": ".+"}
 
 
 @dataclass
@@ -32,6 +36,30 @@ class StoredRepo:
 
 def sha(files):
     return hashlib.sha1(b"".join(name.encode() + data for name, data in sorted(files.items()))).hexdigest()
+
+
+def card_errors(card):
+    """What the Hub checks in a card's metadata, by its specification (modelcard.md in huggingface/hub-docs)."""
+    block = re.match(r"---\n(.*?)\n---", card, re.DOTALL)
+    data = (block and yaml.safe_load(block[1])) or {}
+    strings = [
+        (key, value, pattern)
+        for key, pattern in PATTERNS.items()
+        if key in data
+        for value in (data[key] if isinstance(data[key], list) else [data[key]])
+    ]
+    for entry in data.get("model-index", []):
+        strings.append(("model-index.name", entry.get("name"), ".+"))
+        for result in entry["results"]:
+            dataset = result.get("dataset", {})
+            strings += [("task.type", result.get("task", {}).get("type"), ".+")]
+            strings += [("dataset.type", dataset.get("type"), HUB_ID), ("dataset.name", dataset.get("name"), ".+")]
+            strings += [("metrics.type", metric.get("type"), ".+") for metric in result.get("metrics") or [{}]]
+            if any(metric.get("value") is None for metric in result.get("metrics", [])):
+                yield "metrics.value is required"
+    for key, value, pattern in strings:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value, re.ASCII):
+            yield f"{key} with value {value!r} fails to match the required pattern"
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -107,13 +135,7 @@ class Handler(BaseHTTPRequestHandler):
         self.reply({"url": f"{self.server.url}/{name}"}, status)
 
     def validate(self):
-        """The Hub's rules for the metadata that our cards hold."""
-        card = re.match(r"---\n(.*?)\n---", json.loads(self.body)["content"], re.DOTALL)
-        errors = []
-        for entry in ((card and yaml.safe_load(card[1])) or {}).get("model-index", []):
-            for result in entry["results"]:
-                if not re.fullmatch(r"(?:[\w-]+/)?[\w.-]+", result["dataset"]["type"], re.ASCII):
-                    errors.append({"message": f"dataset.type {result['dataset']['type']} fails to match the pattern"})
+        errors = [{"message": message} for message in card_errors(json.loads(self.body)["content"])]
         self.reply({"errors": errors, "warnings": []}, 400 if errors else 200)
 
     def branch(self, repo, name):

@@ -55,6 +55,7 @@ def test_the_snippet_predicts_as_the_trainer_did(hub, tmp_path, kind):
 
     snippets = re.findall(r"```python\n(.*?)```", ModelCard.load(REPO).text, re.DOTALL)
     assert len(snippets) == 1 + (kind == "timm")
+    assert ('"alice/base"' in snippets[0]) == (kind == "lora")
     for code in snippets:
         names = {"model": Net()} if kind == "plain module" else {}
         exec(code, names)

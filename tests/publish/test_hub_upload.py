@@ -334,3 +334,41 @@ def test_a_save_model_without_super_is_pushed_whole_and_saves_no_token(hub, tmp_
     saved = list(tmp_path.rglob("training_args.bin"))
     assert saved
     assert not [path for path in saved if TOKEN.encode() in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "metadata",
+    [
+        "license: Apache 2",
+        "datasets: [null]",
+        "base_model: ../local/model",
+        "model-index: [{name: a, results: [{task: {type: b}, metrics: [{type: c, value: 1}]}]}]",
+    ],
+)
+def test_the_stand_in_refuses_bad_metadata(hub, tmp_path, metadata):
+    (tmp_path / "README.md").write_text(f"---\n{metadata}\n---\nMine.")
+    with pytest.warns(UserWarning, match="edited"), pytest.raises(ValueError, match="fails to match"):
+        text_trainer(tmp_path, hub_model_id=REPO).push_to_hub()
+
+
+def test_a_later_push_sends_a_subclasss_files_and_none_that_appeared_meanwhile(hub, tmp_path):
+    class Logs(SavesAlone):
+        def _save(self, *args):
+            (tmp_path / "rows.csv").write_bytes(STRAY)
+            super()._save(*args)
+
+    trained(tmp_path, cls=Logs).save_model()
+    main(["push", str(tmp_path), "--repo", REPO])
+    assert "head.json" in hub.repos[REPO].files and "rows.csv" not in hub.repos[REPO].files
+
+
+def test_a_save_that_fails_leaves_the_earlier_model_whole(tmp_path):
+    trainer = trained(tmp_path)
+    trainer.save_model()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    trainer.train()
+    trainer.processing_class = object()
+    with pytest.raises(AttributeError):
+        trainer.save_model()
+    after = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert {path.name for path in before | after if before.get(path) != after.get(path)} <= {"pdd_history.json"}

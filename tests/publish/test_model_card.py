@@ -8,7 +8,7 @@ from small_runs import history_of, text_model, text_trainer, trained
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from hf_pdd import PDDConfig
-from hf_pdd.publish.secrets import redact_argv
+from hf_pdd.publish.secrets import public_command
 
 
 def card_of(trainer, **options):
@@ -141,20 +141,21 @@ def test_a_plain_module_with_its_own_optimizer(tmp_path):
     ("given", "published"),
     [
         ("run --hub_token abc --seed 1", "run --seed 1"),
-        ("run --hub-token=abc --seed=1", "run --seed=1"),
+        ("run --hub-token=abc --seed=1", "run --seed 1"),
         ("run --run_name hf_" + "a" * 34, "run"),
         ("run --pad_token x --report_to none", "run --pad_token x --report_to none"),
-        ("/home/a/recipes/x.py --model org/net --dataset=~/x", "x.py --model org/net --dataset=path/to/dataset"),
+        ("/home/a/recipes/x.py --model org/net --dataset=~/x", "x.py --model org/net --dataset path/to/dataset"),
         (
             "run --dataset here --split here --output_dir o",
             "run --dataset path/to/dataset --split here --output_dir path/to/output_dir",
         ),
         (r"C:\a\x.py --model D:\nets\b", "x.py --model path/to/model"),
-        ("run --dataset https://a:pw@b.c/d.csv?key=e", "run --dataset https://b.c/d.csv"),
-        ('run --extra {"file":"/home/a/b"}', 'run --extra {"file":"path/to/extra"}'),
+        ("run --dataset https://a:pw@b.c/d.csv?key=e", "run --dataset path/to/dataset"),
+        ('run --extra {"file":"/home/a/b"}', "run --extra path/to/extra"),
+        ('run --extra {"rate":0.1} --flip --push_to_hub --seeds 1 2', 'run --extra {"rate":0.1} --flip --seeds 1 2'),
     ],
 )
-def test_redact_argv(tmp_path, monkeypatch, given, published):
+def test_public_command(tmp_path, monkeypatch, given, published):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()
-    assert redact_argv(given.split()) == published.split()
+    assert public_command(given.split()) == published.split()

@@ -40,6 +40,18 @@ def test_a_recipe_pushes_its_model_and_nothing_private(hub, tmp_path):
     assert sorted(answer["label"] for answer in answers) == COLOURS
 
 
+def test_the_same_command_finishes_an_upload_without_training_again(hub, tmp_path, capsys):
+    flags, hub.fail = [*recipe_flags(tmp_path), "--hub_strategy", "end"], "/commit/"
+    with pytest.raises((Exception, SystemExit), match="hf-pdd push"):
+        main(flags)
+    hub.fail = None
+    main(flags)
+    assert "which is now done" in capsys.readouterr().out
+    assert hub.repos["alice/colours"].files["model.safetensors"] == (tmp_path / "run/model.safetensors").read_bytes()
+    with pytest.raises(SystemExit, match="holds a finished run"):
+        main(flags)
+
+
 def test_an_unknown_recipe_lists_the_known_ones(capsys):
     with pytest.raises(SystemExit):
         main(["train", "minst"])

@@ -8,8 +8,8 @@ from small_runs import history_of, trained
 
 from hf_pdd import History, PDDConfig
 from hf_pdd.cli import main
-from hf_pdd.publish import figures
-from hf_pdd.publish.thresholds import Estimate, replay
+from hf_pdd.report import figures
+from hf_pdd.report.thresholds import Estimate, replay
 from hf_pdd.selection.paper import PaperRule
 
 SCORES = [[0.9, 0.5, 0.0], [0.6, 0.8, 0.0], [0.6, 0.9, 0.0], [0.9, 0.9, 0.0]]

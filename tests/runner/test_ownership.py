@@ -3,13 +3,15 @@
 import os
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from hf_pdd.recipes import cifar10
 from tiny_data import TINY, read_json
 
-from hf_pdd.publish import figures, manifest, saved_run
+from hf_pdd.publish import folder
+from hf_pdd.report import figures
 from hf_pdd.runner import Run, Settings, train
 from hf_pdd.runner.run import prepare
 
@@ -29,9 +31,9 @@ def flags(photos, *more):
     ]
 
 
-def contents(folder="out"):
-    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock")
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+def contents(root="out"):
+    files = (path for path in Path(root).rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 
 def put(name, text="mine"):
@@ -141,13 +143,20 @@ def test_after_a_kill_at_any_file_operation_the_same_command_finishes(photos, mo
     whole = contents()
     assert len(states) > 20
 
+    # A kill in mid-write, too: the files that appeared between two operations, cut short.
+    for before, after in pairwise(list(states)):
+        if written := {n: d[: len(d) // 2] for n, d in after.items() if n not in before and d not in before.values()}:
+            states.append(after | written)
     for state in states:
+        if replacing and "all_results.json" not in state:
+            for name in ("model.safetensors", "all_results.json", "settings.yaml", ".pdd_files.json"):
+                assert state[f".pdd_replaced/{name}"] == older[name]
         shutil.rmtree("out")
         for name, data in state.items():
             put(name)
             Path("out", name).write_bytes(data)
-        if manifest.Manifest.load(Path("out")).files:  # then a push would send these
-            sent = manifest.run_files(saved_run._folder_with_model(Path("out")))
+        if folder.Manifest.load(Path("out")).files:  # then a push would send these
+            sent = folder.run_files(Path("out"))
             names = [name for name in ("model.safetensors", "settings.yaml", "pdd_history.json") if name in sent]
             assert any(all(state[name] == run.get(name) for name in names) for run in (older, whole))
         if replacing or "all_results.json" not in state:  # which is written last
@@ -155,5 +164,6 @@ def test_after_a_kill_at_any_file_operation_the_same_command_finishes(photos, mo
         ended = contents()
         assert ended["model.safetensors"] == whole["model.safetensors"]
         assert b"What PDD did" in ended["README.generated.md" if replacing else "README.md"]
+        assert not Path("out/.pdd_replaced").exists()
         assert mine.items() <= ended.items()
         assert read_json(Path("out/all_results.json"))["steps"] == 2

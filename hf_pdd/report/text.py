@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 from ..selection.history import HISTORY_NAME, History
 from ..selection.paper import PaperRule
 from . import summary
+from .tables import table
 from .thresholds import replay
 
 _MOST_ROUNDS = 12
+_table = partial(table, markdown=False)
 
 
 def load(run_dir: str) -> History:
@@ -25,14 +28,6 @@ def load(run_dir: str) -> History:
         raise ValueError(f"{path} is damaged ({error}). Each checkpoint holds a copy: give one instead.") from error
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from error
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned columns: the first to the left, the others to the right."""
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
-    return "\n".join("  " + "  ".join(line).rstrip() for line in padded)
 
 
 def _shown_rounds(history: History) -> list[int]:

@@ -46,13 +46,6 @@ def shares_kept(history: History) -> np.ndarray:
     return np.array([record.class_rows for record in history]) / np.where(sizes > 0, sizes, np.nan)
 
 
-def hardest_classes(history: History, count: int) -> list[tuple[str, float, int, float]]:
-    """Name, latest score, rows and mean share kept of the weakest classes."""
-    kept, scores = shares_kept(history).mean(axis=0), history[-1].scores
-    weakest = history.hardest_first()[:count]
-    return [(history.class_names[c], scores[c], history.class_sizes[c], float(kept[c])) for c in weakest]
-
-
 def one_line(text: object, width: int = 80) -> str:
     """Text without line breaks or control characters, cut to `width`."""
     line = "".join(char if char.isprintable() else " " for char in str(text))

@@ -13,8 +13,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from ..files import atomic_write
 from ..selection.history import History
-from . import summary
-from .manifest import FIGURE_NAMES
+from . import FIGURE_NAMES, summary
 
 _STYLE: dict[Any, Any] = {"text.parse_math": False, "text.usetex": False, "font.size": 10, "legend.frameon": False}
 _BLUE, _GREY = "#1f6fb2", "#6b6b6b"
