@@ -11,9 +11,10 @@ from hf_pdd.recipes import cifar10, imagenet
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from hf_pdd.data.folders import IMAGES
+from hf_pdd.data.splits import load_splits
 from hf_pdd.report import tables
 from hf_pdd.runner import Settings
-from hf_pdd.runner.images import load_image_splits
 from hf_pdd.runner.run import prepare
 from hf_pdd.vision.batches import collate_images
 from hf_pdd.vision.cache import QUALITY
@@ -35,7 +36,7 @@ def one_pass(dataset, collate, finish=lambda pixels: pixels) -> Pass:
 
 
 def usual_pass(settings: Settings, augmentation: list) -> Pass:
-    train = load_image_splits(settings.options).train
+    train = load_splits(media=IMAGES, options=settings.options).train
     return one_pass(usual.per_image(train.rows, train.labels, augmentation), usual.collate)
 
 

@@ -13,10 +13,12 @@ from accelerate.state import AcceleratorState
 from hf_pdd.recipes import cifar10, imagenet
 from transformers import TrainerCallback
 
+from hf_pdd.data.folders import IMAGES
+from hf_pdd.data.splits import load_splits
 from hf_pdd.report import tables
 from hf_pdd.runner import Run, Settings
 from hf_pdd.runner.compare import control_of, cost_of, without_pdd
-from hf_pdd.runner.images import load_image_splits, loader_workers
+from hf_pdd.runner.images import loader_workers
 from hf_pdd.runner.run import prepare
 from hf_pdd.runner.workload import Workload
 from hf_pdd.vision.batches import Batch, BatchedImages
@@ -42,7 +44,7 @@ def cifar_table(recipe: Settings) -> str:
     start = time.perf_counter()
     ours = prepare(recipe)
     decoding = time.perf_counter() - start
-    ours_fp32, splits = prepare(fp32) if GPU else ours, load_image_splits(recipe.options)
+    ours_fp32, splits = prepare(fp32) if GPU else ours, load_splits(media=IMAGES, options=recipe.options)
     ordinary = replace(
         ours,
         train=usual.per_image(splits.train.rows, splits.train.labels, usual.SMALL),

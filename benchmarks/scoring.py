@@ -5,6 +5,8 @@ import torch
 from sklearn import metrics
 from torch.nn import functional
 
+from hf_pdd.runner.scoring import TokenScoring
+
 
 def single_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """The test splits are balanced, so there accuracy and balanced accuracy are the same."""
@@ -23,18 +25,7 @@ def multi_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 
 def entities(names: list[str], logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     """F1 over whole entities: the span and the type must both be right."""
-
-    def spans(ids: np.ndarray) -> set[tuple[int, int, int, str]]:
-        found: list[list] = []
-        for row, (tags, scored) in enumerate(zip(ids, labels != -100, strict=True)):
-            for place, (mark, _, kind) in enumerate(names[tag].partition("-") for tag in tags[scored]):
-                if mark == "I" and found and (found[-1][0], *found[-1][2:]) == (row, place, kind):
-                    found[-1][2] += 1
-                elif mark != "O":
-                    found.append([row, place, place + 1, kind])
-        return set(map(tuple, found))
-
-    truth, guesses = spans(labels), spans(logits.argmax(2))
+    truth, guesses = (TokenScoring(names).entities(tags, labels != -100) for tags in (labels, logits.argmax(2)))
     right = 100 * len(truth & guesses)
     return {"score": 2 * right / (len(truth) + len(guesses)), "recall": right / len(truth)}
 

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 _RECIPE_COMMANDS = {"train": "train a recipe", "compare": "train a recipe with and without PDD"}
+_THRESHOLDS = [0.7, 0.8, 0.85, 0.9, 0.95, 0.99]
 
 
 def _recipe_names() -> list[str]:
@@ -41,16 +42,28 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("flags", nargs=argparse.REMAINDER, help=flags).required = False
 
     report = add("report", "summarise or compare runs, and draw their figures")
-    report.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run's output_dir, or a checkpoint")
+    report.add_argument(
+        "run_dirs", nargs="+", metavar="RUN_DIR", help="a run's or a comparison's output_dir, or a checkpoint"
+    )
     report.add_argument("--classes", type=_number(int, 1), default=20, help="classes to list (default: 20)")
     report.add_argument("--figures_dir", type=Path, help="where the figures go (default: RUN_DIR/figures)")
     report.add_argument("--no_figures", action="store_true", help="write no files")
     estimate = report.add_argument_group("the estimate for the paper's rule")
-    thresholds = [0.7, 0.8, 0.85, 0.9, 0.95, 0.99]
     share = _number(float, 0, 1)
-    estimate.add_argument("--thresholds", type=share, nargs="+", default=thresholds, help="default: %(default)s")
+    estimate.add_argument("--thresholds", type=share, nargs="+", help=f"default: {_THRESHOLDS}")
     estimate.add_argument("--residue", type=share, help="the share that a learned class keeps")
     estimate.add_argument("--warmup_rounds", type=_number(int, 0), help="rounds before the first that is judged")
+
+    predict = add("predict", "label new rows or files with a recipe's model")
+    predict.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="the output_dir of a finished recipe")
+    predict.add_argument(
+        "source", type=Path, metavar="INPUT", help="a table, a text file, a file or a folder of files"
+    )
+    predict.add_argument("--output", type=Path, help="a new CSV file (default: standard output)")
+    predict.add_argument("--batch_size", type=_number(int, 1), default=64, help="default: %(default)s")
+    for name in ("text_column", "text_pair_column", "text_columns", "columns", "sheet", "encoding", "quotes"):
+        several = "+" if name.endswith("columns") else None
+        predict.add_argument(f"--{name}", nargs=several, default=argparse.SUPPRESS, help="as for training")
 
     push = add("push", "upload a saved run to the Hub, with the token from `hf auth login` or HF_TOKEN")
     push.add_argument("run_dir", type=Path, metavar="RUN_DIR", help="a run's output_dir, or a checkpoint")
@@ -61,16 +74,26 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from .report import FIGURES_DIR
+    from .report import COMPARISON_NAME, FIGURES_DIR, summary
     from .report import text as report
 
+    if len(args.run_dirs) == 1 and (comparison := Path(args.run_dirs[0], COMPARISON_NAME)).is_file():
+        print(comparison.read_text(encoding="utf-8"))
+        args.run_dirs = sorted(map(str, comparison.parent.glob("pdd-*")))
     histories = {run_dir: report.load(run_dir) for run_dir in args.run_dirs}
     started = {name: history for name, history in histories.items() if history}
     for name, history in histories.items():
         print(report.describe(name, history, args.classes), end="\n\n")
-        if history and len(histories) == 1:
+        for section in report.answers(name, args.classes) if len(histories) == 1 else ():
+            print(section, end="\n\n")
+        asked = (args.thresholds, args.residue, args.warmup_rounds) != (None, None, None)
+        if (
+            any(history.class_sizes)
+            and len(histories) == 1
+            and (asked or summary.rule_name(history) in ("paper", "none"))
+        ):
             rule = report.paper_rule(history, residue=args.residue, warmup_rounds=args.warmup_rounds)
-            print(report.estimates(history, rule, args.thresholds), end="\n\n")
+            print(report.estimates(history, rule, args.thresholds or _THRESHOLDS), end="\n\n")
     print(report.compare(histories), flush=True)
     if args.no_figures or not started:
         return
@@ -107,6 +130,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.command in _RECIPE_COMMANDS:
         run = getattr(import_module("hf_pdd.runner.commands"), args.command)
         run(import_module(f"hf_pdd.recipes.{args.recipe}").RECIPE, args.flags)
+    elif args.command == "predict":
+        from .runner.commands import command_line
+        from .runner.predict import predict
+
+        with command_line():
+            predict(**{name: value for name, value in vars(args).items() if name != "command"})
     elif args.command == "push":
         _push(args)
     else:

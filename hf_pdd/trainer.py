@@ -4,6 +4,7 @@ from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
@@ -54,7 +55,17 @@ class PDDTrainer(LoopHooks):
         Args:
             count: The most row indices to return.
         """
-        return [] if self._pdd_run is None else self._pdd_run.doubtful_rows(count)
+        return self.pdd_doubtful_table(count)["row"].tolist()
+
+    def pdd_doubtful_table(self, count: int = 100) -> pd.DataFrame:
+        """`pdd_doubtful_rows` as a table: each `row` with its `label`, the model's `prediction`, and a `score`.
+
+        Args:
+            count: The most rows to return.
+        """
+        run, names = self._pdd_run, self.pdd_history.class_names
+        rows = run.selector.doubtful_table(count, names) if run and run.selector else []
+        return pd.DataFrame(rows, columns=["row", "label", "prediction", "score"]).astype({"row": int})
 
     def train(
         self,

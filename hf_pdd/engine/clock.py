@@ -139,7 +139,7 @@ class Clock:
         self._close_round()
         history.finished = True
         self.feeder.loader.close()
-        self._say(messages.closing_line(history))
+        self._say(messages.closing_line(state))
 
     def write(self, folder: Path, here: bool) -> None:
         """Save the run, if `here` is a process that writes. A step that is under way will be taken again."""

@@ -44,16 +44,35 @@ def round_line(history: History, rounds: int) -> str:
         f"PDD round {record.round}/{rounds}: {record.datapoints:,} rows trained on{screened} "
         f"({record.cost / history.round_datapoints:.0%})"
     )
-    learned = f"{len(record.learned_classes)}/{np.count_nonzero(history.class_sizes)} classes learned"
+    passed = "learned" if (threshold := history.settings.get("threshold")) is None else f"above {threshold:g}"
+    learned = f"{len(record.learned_classes)}/{np.count_nonzero(history.class_sizes)} classes {passed}"
     return f"{line}, {learned}; weakest {history.settings['metric']}: {weakest}" if weakest else line
 
 
-def closing_line(history: History) -> str:
+def closing_line(state: RunState) -> str:
+    history = state.history
     screened = f" and {history.screened:,} screened rows (a third each)" if history.screened else ""
-    return (
+    share = history.cost / max(history.full_datapoints, 1)
+    line = (
         f"PDD: {history.datapoints:,} datapoints{screened} in {_count(len(history), 'round')}, "
-        f"{history.cost / max(history.full_datapoints, 1):.1%} of a full run's {history.full_datapoints:,}."
+        f"{share:.1%} of a full run's {history.full_datapoints:,}."
     )
+    tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history
+    return f"{line} It saved little because {_why_so_little(state)}." if tried and share > 0.8 else line
+
+
+def _why_so_little(state: RunState) -> str:
+    history, sizes = state.history, np.array(state.history.class_sizes)
+    if state.progress.blind:
+        return state.progress.blind
+    below = np.mean([np.array(record.scores) <= history.settings.get("threshold", 0) for record in history], axis=0)
+    if sizes.any() and below @ sizes > 0.4 * sizes.sum():
+        return "for much of the run, most rows' classes were below the threshold, and such rows are all kept"
+    if sizes.any() and np.median(sizes[sizes > 0]) < 32:
+        return "its classes are small, and small classes are kept nearly whole"
+    if len(history) == 1 and not history.screened:
+        return "it saw each row only once, and did not screen"
+    return "the model was still learning from most rows"
 
 
 def scalars(state: RunState) -> dict[str, float]:

@@ -44,7 +44,7 @@ def build_scorer(metric: Any, num_classes: int, many_classes: bool) -> Scorer:
             "Use metric='f1', 'precision' or 'recall'."
         )
     every_class = np.arange(num_classes)
-    _users(metric, LabelTally(every_class, every_class), np.ones(num_classes, bool), np.zeros((num_classes, 3)))
+    _users(metric, LabelTally(*[every_class] * 3), np.ones(num_classes, bool), np.zeros((num_classes, 3)))
     return partial(_users, metric)
 
 

@@ -122,9 +122,6 @@ class RunState:
         )
         return self.selector
 
-    def doubtful_rows(self, count: int) -> list[int]:
-        return [] if self.selector is None else self.selector.doubtful_rows(count).tolist()
-
     def state_dict(self) -> dict[str, Any]:
         """Nested dicts of arrays, and of JSON values under `facts`."""
         facts = {

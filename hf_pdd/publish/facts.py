@@ -44,7 +44,8 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
     task = _first(options.get("tasks")) or _HEADS.get(head or "") or _TASKS.get(trainer.pdd_history.task)
     dataset_ids = [tag for tag in _as_list(options.get("dataset_tags")) if is_hub_id(tag)]
     # A model built from a pretrained config has that name too, but only `from_pretrained` sets this attribute.
-    base_model = options.get("finetuned_from") or ("_weight_conversions" in vars(inner) and inner.name_or_path)
+    loaded = "_weight_conversions" in vars(inner)
+    base_model = options.get("finetuned_from") or (inner.name_or_path if loaded else None)
     # A class from outside transformers would load as the stock class that its config names.
     stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
     loaders = ["peft"] if peft else ["auto"] if stock else ["state_dict"]
@@ -73,6 +74,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
         dataset_config=public(_first(options.get("dataset_args"))),
         results=results,
         best_step=best_step,
+        class_scores=options.get("class_scores", [])[:10],
         settings=public(_settings(trainer)),
         command=[word.replace("path/to/config", config) for word in public_command(options.get("command") or [])],
         versions={n: d.version for n in ("hf_pdd", "transformers", "torch") for d in distributions(name=n)},

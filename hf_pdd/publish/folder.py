@@ -10,12 +10,12 @@ from typing import Any
 
 from ..checkpoints import STATE_NAME, TRAINER_STATE_NAME
 from ..files import atomic_write
-from ..report import FIGURE_NAMES, FIGURES_DIR
+from ..report import CONFUSION_NAME, FIGURE_NAMES, FIGURES_DIR
 from ..selection.history import HISTORY_NAME
 
 MANIFEST_NAME, MANIFEST_VERSION = ".pdd_files.json", 1
 CARD_NAME, SPARE_CARD_NAME, SETTINGS_NAME = "README.md", "README.generated.md", "settings.yaml"
-FIGURE_FILES = tuple(f"{FIGURES_DIR}/{name}" for name in FIGURE_NAMES)
+FIGURE_FILES = tuple(f"{FIGURES_DIR}/{name}" for name in (*FIGURE_NAMES, CONFUSION_NAME))
 RESULTS = (TRAINER_STATE_NAME, *(f"{split}_results.json" for split in ("all", "train", "eval", "test")))
 RESUME_STATE = (STATE_NAME, TRAINER_STATE_NAME, "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
 # What `from_pretrained` reads beside the weights. Users often save these themselves, not through the trainer.

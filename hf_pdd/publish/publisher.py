@@ -75,12 +75,13 @@ class Publisher:
         facts = card_facts(trainer, self.model, self.options)
         Manifest(sorted(files), trainer.args.hub_private_repo, trainer.args.hub_revision, facts).save(saved)
 
-    def write_card(self, theirs: Callable[..., Any] | None, *args: Any, command: Any = None, **kwargs: Any) -> None:
+    def write_card(self, theirs: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> None:
         """`theirs` is another base class's `create_model_card`, whose card is then extended."""
         folder = Path(self.trainer.args.output_dir)
+        added = {name: kwargs.pop(name, None) for name in ("command", "class_scores")}
         stock = inspect.signature(Trainer.create_model_card)
         ours = {name: value for name, value in kwargs.items() if not theirs or name in stock.parameters}
-        given = stock.bind(None, *args, **ours).arguments | {"command": command}
+        given = stock.bind(None, *args, **ours).arguments | added
         self.options |= {name: value for name, value in given.items() if value is not None}
         with generating_card(folder):
             if theirs:

@@ -2,3 +2,4 @@
 
 FIGURES_DIR = "figures"
 FIGURE_NAMES = ("datapoints.png", "class_scores.png", "class_share.png")
+CONFUSION_NAME, COMPARISON_NAME = "confusion.png", "comparison.md"

@@ -17,7 +17,7 @@ from . import FIGURE_NAMES, summary
 
 _STYLE: dict[Any, Any] = {"text.parse_math": False, "text.usetex": False, "font.size": 10, "legend.frameon": False}
 _BLUE, _GREY = "#1f6fb2", "#6b6b6b"
-_MOST_NAMES = 40
+_MOST_NAMES, _MOST_CONFUSED = 40, 20
 THINNED_BELOW = 0.9
 """A class counts as thinned once a round trains on less than this share of it."""
 
@@ -34,6 +34,29 @@ def draw_run(history: History, folder: Path) -> list[Path]:
 def draw_comparison(histories: Mapping[str, History], path: Path) -> Path:
     with rc_context(_STYLE):
         return _save(datapoints_figure(histories), path)
+
+
+def draw_confusions(counts: Mapping[tuple[int, int], int], names: list[str], sizes: np.ndarray, path: Path) -> Path:
+    """`counts` is by true and predicted class. Of many classes, those in the most frequent confusions are shown."""
+    shown = list(range(len(names)))
+    if len(names) > _MOST_CONFUSED:
+        pairs = sorted(counts, key=lambda pair: (pair[0] == pair[1], -counts[pair]))
+        shown = list(dict.fromkeys(c for pair in pairs for c in pair))[:_MOST_CONFUSED] or shown[:_MOST_CONFUSED]
+    matrix = np.array([[counts.get((true, predicted), 0) for predicted in shown] for true in shown])
+    shares = matrix / np.maximum(sizes[shown], 1)[:, None]
+    with rc_context(_STYLE):
+        part = f": the {len(shown)} most confused of {len(names):,} classes" if len(shown) < len(names) else ""
+        figure, axes = _axes("", float(np.clip(3 + 0.3 * len(shown), 4, 8)))
+        figure.suptitle(f"Evaluation rows by class and prediction{part}")
+        axes.imshow(shares, vmin=0, vmax=1, cmap="Blues")
+        for row, column in np.argwhere(matrix):
+            colour = "white" if shares[row, column] > 0.6 else "black"
+            axes.text(column, row, f"{matrix[row, column]}", ha="center", va="center", color=colour, size=8)
+        labels = [summary.one_line(names[c], 24) for c in shown]
+        axes.set_xticks(range(len(shown)), labels, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(shown)), labels)
+        axes.set(xlabel="Predicted", ylabel="True class")
+        return _save(figure, path)
 
 
 def _save(figure: Figure, path: Path) -> Path:

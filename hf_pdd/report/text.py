@@ -12,10 +12,11 @@ import numpy as np
 from ..selection.history import HISTORY_NAME, History
 from ..selection.paper import PaperRule
 from . import summary
+from .sheets import CLASSES_NAME, DOUBTFUL_NAME, read_sheet
 from .tables import table
 from .thresholds import replay
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS, _DOUBTFUL_SHOWN = 12, 10
 _table = partial(table, markdown=False)
 
 
@@ -66,11 +67,28 @@ def describe(name: str, history: History, classes: int) -> str:
     return "\n\n".join(
         [
             f"{head}\n  {summary.cost_sentence(history)}",
-            _table(["Round", "Datapoints", *screened, "Share", "Loss", f"Mean {score}", "Learned"], rounds),
+            _table(["Round", "Datapoints", *screened, "Share", "Loss", f"Mean {score}", "Above threshold"], rounds),
             f"{score} by round on the training rows, hardest class first{part}",
             _table(["Class", *(str(record.round) for record in records), "Kept"], by_class),
         ]
     )
+
+
+def answers(run_dir: str, classes: int) -> list[str]:
+    """The top of the tables that a recipe leaves."""
+    sections = []
+    for name, title, count in (
+        (CLASSES_NAME, "Hardest classes on the evaluation rows", classes),
+        (DOUBTFUL_NAME, "Training rows most likely to be mislabelled", _DOUBTFUL_SHOWN),
+    ):
+        if len(lines := read_sheet(Path(run_dir, name))[: count + 1]) > 1 and len(set(map(len, lines))) == 1:
+            # The end of a path says more than its start.
+            cells = [
+                [summary.one_line(line[0][::-1], 32)[::-1], *(summary.one_line(c, 40) for c in line[1:])]
+                for line in lines
+            ]
+            sections.append(f"{title} ({name})\n\n{_table(cells[0], cells[1:])}")
+    return sections
 
 
 def paper_rule(history: History, **given: Any) -> PaperRule:
@@ -114,7 +132,7 @@ def estimates(history: History, rule: PaperRule, thresholds: Sequence[float]) ->
 def _evaluation(run_dir: str) -> dict[str, float]:
     path = Path(run_dir, "all_results.json")
     results = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
-    return {key: results[key] for key in ("eval_accuracy", "eval_f1", "eval_loss") if key in results}
+    return {key: results[key] for key in ("eval_accuracy", "eval_f1", "eval_macro_f1", "eval_loss") if key in results}
 
 
 def compare(histories: Mapping[str, History]) -> str:

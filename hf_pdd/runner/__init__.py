@@ -1,9 +1,19 @@
 """A recipe's settings, command line and run."""
 
 from .commands import train
-from .options import ImageOptions, TextOptions
+from .options import AudioOptions, ImageOptions, MultiLabelOptions, TextOptions, TokenOptions
 from .recipe import Recipe
 from .run import Run
 from .settings import Settings
 
-__all__ = ["ImageOptions", "Recipe", "Run", "Settings", "TextOptions", "train"]
+__all__ = [
+    "AudioOptions",
+    "ImageOptions",
+    "MultiLabelOptions",
+    "Recipe",
+    "Run",
+    "Settings",
+    "TextOptions",
+    "TokenOptions",
+    "train",
+]

@@ -1,6 +1,7 @@
 """What `hf-pdd train`, `hf-pdd compare` and a recipe file run."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,38 +10,42 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainingArguments
 
+from ..report import COMPARISON_NAME
+from ..report.sheets import DOUBTFUL_NAME, PREDICTIONS_NAME
 from . import output
-from .compare import Results, compare_arms, comparison_table
+from .compare import Results, compare_arms, comparison_table, verdict
 from .flags import FlagParser
 from .recipe import Recipe
 from .run import Run, prepare
 from .settings import Settings
 
-COMPARISON_NAME = "comparison.md"
-
 
 def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Run a recipe with the flags in `argv`, by default the program's own."""
-    with _command_line():
+    with command_line():
         settings = Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv)
         if results := output.finish_upload(settings):
             print(f"The run in {settings.output_dir} had finished but for its upload, which is now done.")
             return results
         run = Run(settings)
-    # PDD refuses what it cannot train before the first optimizer step. A later error is not the input's.
-    with _command_line(when=lambda: not run.trainer.state.global_step):
+    # What fails in the first step is as a rule the input or a setting. A later error is not.
+    with command_line((Exception,), when=lambda: not run.trainer.state.global_step):
         results = run.train()
     if run.trainer.is_world_process_zero():
         if share := results.get("resize_pixel_share"):
             print(f"Progressive resizing used {share:.1%} of those datapoints' pixels.")
         skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
-        print(f"Accuracy {results['eval_accuracy']:.2%}.{skipped} The model is in {run.settings.output_dir}.")
+        f1 = f", F1 {results['eval_f1']:.2%}" if "eval_f1" in results else ""
+        print(
+            f"Accuracy {results['eval_accuracy']:.2%}{f1}, macro F1 {results['eval_macro_f1']:.2%}.{skipped}\n"
+            f"The model, {PREDICTIONS_NAME} and {DOUBTFUL_NAME} are in {run.settings.output_dir}."
+        )
     return results
 
 
 def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
     """Run a recipe in full, with PDD, and shortened to PDD's cost. Print one table."""
-    with _command_line():
+    with command_line():
         parser = FlagParser(recipe, "compare")
         parser.add_argument("--seeds", type=int, nargs="+", help="Repeat all three runs with each of these seeds.")
         given: dict[str, Any] = {"output_dir": f"runs/{recipe.name}-compare"} | parser.read(argv)
@@ -49,27 +54,29 @@ def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
         if refused := [name for name in ("push_to_hub", "resume_from_checkpoint") if settings.values.get(name)]:
             raise ValueError(f"compare makes several runs, so it does not take --{refused[0]}.")
         workload = prepare(settings)
-    with _command_line((FileExistsError,)):
+    with command_line((FileExistsError,)):
         results = compare_arms(settings, workload, seeds or [settings.values.get("seed", TrainingArguments.seed)])
     if PartialState().is_main_process:
-        table = comparison_table(results)
+        table = f"{comparison_table(results)}\n{verdict(results, len(workload.eval))}\n"
         (settings.output_dir / COMPARISON_NAME).write_text(table, encoding="utf-8")
         print(f"\n{table}")
     return results
 
 
 @contextmanager
-def _command_line(
+def command_line(
     mistakes: tuple[type[Exception], ...] = (ValueError, OSError), when: Callable[[], bool] = lambda: True
 ) -> Iterator[None]:
     """Show the runner's messages, and end with a message, not a traceback, where the input is at fault."""
-    logger = logging.getLogger(__package__)
+    logger = logging.getLogger("hf_pdd")
     if not logger.hasHandlers():
         logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     try:
         yield
     except mistakes as error:
-        if not when():
+        if not when() or os.environ.get("HF_PDD_TRACEBACK"):
             raise
-        raise SystemExit(f"error: {error}") from error
+        ours = isinstance(error, ValueError | OSError)
+        cause = str(error) if ours else f"{type(error).__name__}: {error}\nHF_PDD_TRACEBACK=1 shows where."
+        raise SystemExit("\n".join([f"error: {cause}", *getattr(error, "__notes__", [])])) from error

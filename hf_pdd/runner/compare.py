@@ -80,3 +80,22 @@ def comparison_table(results: dict[str, list[Results]]) -> str:
         time = "interrupted" if any(run["resumed"] for run in runs) else f"{mean(arm, 'train_runtime'):,.1f} s"
         rows.append([ARMS[arm], accuracy, f"{mean(arm, 'datapoints'):,.0f}", screened, f"{share:.0%}", time])
     return table(["Run", "Accuracy", "Datapoints", "Screened", "Of a full run", "Time"], rows)
+
+
+def verdict(results: dict[str, list[Results]], eval_rows: int) -> str:
+    """A gap counts only beyond two standard errors, from the evaluation rows and, with several, from the seeds."""
+    share = statistics.fmean(map(cost_of, results["pdd"])) / statistics.fmean(map(cost_of, results["full"]))
+    if share > 0.97:
+        return "Verdict: PDD dropped next to nothing here, so it saved nothing, and any gap in accuracy is chance."
+    sentences = []
+    for arm, name in (("full", "the full run"), ("control", "the control")):
+        pairs = [(a["eval_accuracy"], b["eval_accuracy"]) for a, b in zip(results["pdd"], results[arm], strict=True)]
+        gaps = [ours - theirs for ours, theirs in pairs]
+        # Two models disagree on at most the rows that either gets wrong.
+        of_rows = (statistics.fmean(2 - ours - theirs for ours, theirs in pairs) + 1 / eval_rows) / eval_rows
+        noise = 2 * math.sqrt(of_rows + (statistics.variance(gaps) / len(gaps) if len(gaps) > 1 else 0))
+        gap = statistics.fmean(gaps)
+        outcome = "cannot be told from" if abs(gap) <= noise else "is ahead of" if gap > 0 else "is behind"
+        sentences.append(f"{outcome} {name} ({100 * gap:+.2f} ± {100 * noise:.2f} points)")
+    advice = " One seed leaves out the noise of training: add --seeds 1 2 3." if len(results["pdd"]) == 1 else ""
+    return f"Verdict: at {share:.0%} of a full run's cost, PDD's accuracy {', and '.join(sentences)}.{advice}"

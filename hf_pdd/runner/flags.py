@@ -1,17 +1,18 @@
 """Reading settings from a command line and a YAML file, both with the same names and types."""
 
 import argparse
-import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import field, fields, make_dataclass
 from pathlib import Path
+from textwrap import fill
 from typing import Any, NoReturn
 
 import yaml
 from transformers import HfArgumentParser, TrainingArguments
 
 from ..config import PDDConfig
+from ..suggest import did_you_mean
 from .recipe import Recipe
 
 # From a command line, a rule or a metric can only be a name.
@@ -24,12 +25,8 @@ _PDDFlags = make_dataclass(
 )
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a space before it, that offers the closest known name; empty if none is close."""
-    known = list(known)
-    close = difflib.get_close_matches(name, known, 1, 0.75) or [other for other in known if name in other]
-    close = close or difflib.get_close_matches(name, known, 1)
-    return f" Did you mean {close[0]}?" if close else ""
+# Trainer's flags that most runs need. The rest are behind --help_trainer.
+_USUAL = ("output_dir", "num_train_epochs", "learning_rate", "per_device_train_batch_size", "seed", "push_to_hub")
 
 
 class FlagParser(HfArgumentParser):
@@ -41,17 +38,33 @@ class FlagParser(HfArgumentParser):
             prog=f"hf-pdd {command} {recipe.name}",
             usage="%(prog)s [--config FILE.yaml] [--SETTING VALUE ...]",
             description="Flags beat the YAML file, which beats the recipe.",
-            epilog=f"This recipe's defaults:\n\n{yaml.safe_dump(dict(recipe.defaults), sort_keys=False)}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
         self.add_argument("--config", help="A YAML file of settings, such as a run's settings.yaml.")
         self.add_argument("--protocol", choices=["default", *recipe.protocols], help="A named set of settings.")
+        self.add_argument("--help_trainer", action="store_true", help="List all of Trainer's flags too.")
+        self.recipe = recipe
+
+    def format_help(self) -> str:
+        hidden = {setting.name for setting in fields(TrainingArguments)} | {"help"}
+        shown = {action.dest: action for action in reversed(self._actions) if action.dest not in hidden}
+        lines = [f"  --{name:<24}{action.help}" for name, action in reversed(shown.items())]
+        usual = f"Trainer's, among others: {', '.join(f'--{name}' for name in _USUAL)}."
+        defaults = f"This recipe's defaults: {'  '.join(f'{k}={v}' for k, v in self.recipe.defaults.items())}"
+        parts = [
+            self.format_usage() + self.description,
+            "\n".join(lines),
+            *(fill(each, 100) for each in (usual, defaults)),
+        ]
+        return "\n\n".join(parts) + "\n"
 
     def error(self, message: str) -> NoReturn:
         raise ValueError(message)
 
     def read(self, argv: Sequence[str]) -> dict[str, Any]:
+        if "--help_trainer" in argv:
+            print(super().format_help())
+            raise SystemExit(0)
         for action in self._actions:
             action.default = argparse.SUPPRESS
         namespace, unknown = self.parse_known_args(list(argv))
@@ -70,7 +83,11 @@ class FlagParser(HfArgumentParser):
             raise ValueError(f"{path} is not valid YAML: {error}") from None
         if not isinstance(typed, dict):
             raise ValueError(f"{path} must hold lines of the form `name: value`.")
-        actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
+        actions = {
+            action.dest: action
+            for action in reversed(self._actions)
+            if action.dest not in ("help", "help_trainer", "config")
+        }
         values = {}
         for key, text in raw.items():
             if key not in actions:

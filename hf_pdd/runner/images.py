@@ -1,24 +1,25 @@
 """Preparing an image classification run."""
 
 import os
-from functools import partial
 from pathlib import Path
 
 import torch
-from datasets import Dataset
 from timm.data import ImageNetInfo
 
+from ..data.columns import file_column
+from ..data.folders import IMAGES
+from ..data.labels import distinct
+from ..data.splits import Splits, load_splits
 from ..vision.augment import BatchTransform
 from ..vision.batches import BatchedImages
 from ..vision.cache import resized_copy
+from ..vision.depth import check_depth
 from ..vision.encoded import EncodedImages
-from ..vision.folders import folder_splits
 from ..vision.mixin import ImageBatchMixin
 from ..vision.models import ImageModel, find_model
 from ..vision.views import AutoAugmented, ProgressiveResize, RandomCrop, View
-from .options import ImageOptions, Options
-from .sources import split_of
-from .splits import Split, Splits, distinct, find_column, load_splits
+from .options import ImageOptions
+from .scoring import Scoring
 from .workload import Workload
 
 IN_MEMORY_BYTES = 2 * 2**30
@@ -41,8 +42,13 @@ def prepare_images(options: ImageOptions, model: ImageModel | None = None, data:
         callbacks.append(ProgressiveResize(crop, options.start_size, model.size))
 
     unreadable: tuple[torch.Tensor, ...] = ()
+    splits, inputs = None, []
     if data is None:
-        data, unreadable = _load(options, model, crop)
+        if options.auto_augment:  # for its check, before the data is read
+            AutoAugmented(model.view, options.auto_augment, model.size, model.mean)
+        splits = load_splits(options, IMAGES)
+        inputs = file_column(splits.train.rows, options.image_column, "image").column_names
+        data, unreadable = _load(splits, options, model, crop)
     train, evaluation, class_names = data
     transform = BatchTransform(
         model.mean,
@@ -58,33 +64,31 @@ def prepare_images(options: ImageOptions, model: ImageModel | None = None, data:
         "image-classification",
         train,
         evaluation,
-        class_names,
+        Scoring(class_names),
         model.build,
         model.finetuned_from,
         mixins=(ImageBatchMixin,),
         trainer_keywords={"batch_transform": transform, "callbacks": callbacks, "processing_class": model.processor},
         fallbacks={"dataloader_num_workers": loader_workers() if isinstance(train, EncodedImages) else 0},
         unreadable=unreadable,
+        splits=splits,
+        inputs=inputs,
     )
 
 
-def load_image_splits(options: Options) -> Splits:
-    return load_splits(options, partial(folder_splits, split_of=split_of))
-
-
 def _load(
-    options: ImageOptions, model: ImageModel, crop: RandomCrop | None
+    splits: Splits, options: ImageOptions, model: ImageModel, crop: RandomCrop | None
 ) -> tuple[ImageData, tuple[torch.Tensor, ...]]:
     view: View = crop or model.view
     if options.auto_augment:
         view = AutoAugmented(view, options.auto_augment, model.size, model.mean)
-    splits = load_image_splits(options)
-    train_files = _image_column(splits.train, options)
+    train_files, eval_files = (file_column(s.rows, options.image_column, "image") for s in (splits.train, splits.eval))
+    check_depth(train_files)
     if options.cache_size:
         cache_dir = Path(options.cache_dir).expanduser() if options.cache_dir else None
         train_files = resized_copy(train_files, options.cache_size, cache_dir, _cores() - 1)
     train = EncodedImages(train_files, torch.tensor(splits.train.labels), view)
-    evaluation = EncodedImages(_image_column(splits.eval, options), torch.tensor(splits.eval.labels), model.view)
+    evaluation = EncodedImages(eval_files, torch.tensor(splits.eval.labels), model.view)
 
     def fastest(images: EncodedImages) -> BatchedImages:
         fits = len(images) * 3 * model.size**2 <= IN_MEMORY_BYTES
@@ -92,17 +96,6 @@ def _load(
 
     data = fastest(train), fastest(evaluation), _describe_synsets(splits.class_names)
     return data, (train.unreadable, evaluation.unreadable)
-
-
-def _image_column(split: Split, options: ImageOptions) -> Dataset:
-    schema = split.rows.data.schema
-    fitting = [field.name for field in schema if str(field.type).startswith(("struct<bytes", "binary"))]
-    if not fitting:
-        raise ValueError(f"None of the columns {schema.names} holds images. For text, use text_classification.")
-    column = find_column(split.rows, options.image_column, "image_column", ("image", "img"), fitting)
-    if column not in fitting:
-        raise ValueError(f"The column {column!r} holds no images. Choose from {fitting} with --image_column.")
-    return split.rows.select_columns(column)
 
 
 def _describe_synsets(names: list[str]) -> list[str]:

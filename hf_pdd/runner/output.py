@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -137,5 +138,7 @@ def _changes(settings: Settings) -> str:
         old, new = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}, settings.resolved()
     except (yaml.YAMLError, TypeError, ValueError):
         raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {MEND}") from None
+    # An earlier release's file lacks the options that came later.
+    old = {option.name: option.default for option in fields(settings.options) if option.name in new} | old
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]
     return ", ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed)

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from ..checkpoints import STATE_NAME, step_of
 from ..files import atomic_write, link_or_copy
 from ..publish.folder import COMPANIONS, FIGURE_FILES, MANIFEST_NAME, RESULTS, SETTINGS_NAME
+from ..report.sheets import CLASSES_NAME, DOUBTFUL_NAME, PREDICTIONS_NAME
 from ..selection.history import HISTORY_NAME
 
 LEDGER_NAME = ".pdd_run.json"
@@ -23,7 +24,16 @@ UPLOAD_DUE_NAME = ".pdd_upload_due"
 _TRASH_NAME = ".pdd_trash"
 # All that a run may write. Trainer's rotation deletes any folder that is named like a checkpoint.
 _RESERVED = (
-    *(MANIFEST_NAME, SETTINGS_NAME, *COMPANIONS, *RESULTS, *FIGURE_FILES),
+    *(
+        MANIFEST_NAME,
+        SETTINGS_NAME,
+        *COMPANIONS,
+        *RESULTS,
+        *FIGURE_FILES,
+        CLASSES_NAME,
+        DOUBTFUL_NAME,
+        PREDICTIONS_NAME,
+    ),
     *(
         "checkpoint-*",
         "training_args.bin",

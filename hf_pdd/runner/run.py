@@ -6,27 +6,26 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from transformers import Trainer, TrainerCallback, set_seed
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
+from ..data.sources import hub_id
 from ..engine.batches import BatchLayout
+from ..suggest import did_you_mean
 from ..trainer import PDDTrainer
-from ..vision.batches import IGNORED
 from ..vision.views import ProgressiveResize
-from . import output, ownership
+from . import answers, output, ownership
+from .audio import prepare_audio
+from .console import tidy_console
 from .images import prepare_images
-from .options import ImageOptions, Options, TextOptions
+from .lora import with_lora
+from .mixins import ClassWeightsMixin, RecipeMixin
+from .options import AudioOptions, ImageOptions, TextOptions
 from .settings import Settings
-from .sources import hub_id
 from .text import prepare_text
 from .workload import Workload
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +33,19 @@ logger = logging.getLogger(__name__)
 def prepare(settings: Settings) -> Workload:
     """Load the data and find the model that the settings name."""
     options = settings.options
-    if isinstance(options, ImageOptions):
-        if settings.output_dir.resolve().is_relative_to(Path(str(options.dataset)).expanduser().resolve()):
-            raise ValueError(
-                f"{settings.output_dir} is inside the data set, where its figures would pass for a class. "
-                "Choose an --output_dir outside it."
-            )
-        return prepare_images(options)
-    assert isinstance(options, TextOptions)
-    return prepare_text(options)
+    if isinstance(options, TextOptions):
+        workload = prepare_text(options)
+    elif settings.output_dir.resolve().is_relative_to(Path(str(options.dataset)).expanduser().resolve()):
+        raise ValueError(
+            f"{settings.output_dir} is inside the data set, where its figures would pass for a class. "
+            "Choose an --output_dir outside it."
+        )
+    else:
+        assert isinstance(options, ImageOptions | AudioOptions)
+        workload = prepare_images(options) if isinstance(options, ImageOptions) else prepare_audio(options)
+    if workload.splits and os.environ.get("RANK", "0") == "0":
+        logger.info(workload.splits.describe(list(workload.inputs)))
+    return workload
 
 
 class Run:
@@ -58,20 +61,53 @@ class Run:
         self.checkpoint = output.checkpoint_to_resume(settings)
         self.workload = workload = workload or prepare(settings)
         args = settings.training_arguments(workload.fallbacks)
+        self._check(args)
         set_seed(args.seed)
-        base = Trainer if plain else PDDTrainer
-        self.trainer = type(
-            base.__name__, (_OptimizerMixin, _LedgerMixin, *workload.mixins, base), {"options": settings.options}
-        )(
-            model=workload.build_model(workload.class_names),
+        options, scoring, model = settings.options, workload.scoring, workload.build_model(workload.class_names)
+        bases = (
+            RecipeMixin,
+            *workload.mixins,
+            *[ClassWeightsMixin] * options.class_weights,
+            Trainer if plain else PDDTrainer,
+        )
+        self._evaluated: Any = None
+        self.trainer = trainer = type(bases[-1].__name__, bases, {"options": options, "scoring": scoring})(
+            model=with_lora(model, options.lora_r, options.lora_alpha) if options.lora_r else model,
             args=args,
             train_dataset=workload.train,
             eval_dataset=workload.eval,
-            compute_metrics=_accuracy,
-            preprocess_logits_for_metrics=_top_five,
+            compute_metrics=self._metrics,
+            preprocess_logits_for_metrics=lambda out, labels: scoring.reduce(
+                out[0] if isinstance(out, tuple) else out
+            ),
             **workload.trainer_keywords,
-            **({} if plain else {"pdd_config": settings.pdd_config}),
+            **({} if plain else {"pdd_config": self._pdd_config()}),
         )
+        if options.class_weights:
+            weights = scoring.balanced_weights(workload.class_sizes(), len(workload.train))
+            trainer.class_weights, trainer.model_accepts_loss_kwargs = torch.tensor(weights).float(), False
+        if options.early_stopping_patience:
+            trainer.add_callback(EarlyStoppingCallback(options.early_stopping_patience))
+        tidy_console(trainer)
+
+    def _pdd_config(self) -> Any:
+        config, kind = self.settings.pdd_config, getattr(self.settings.options, "kind", "single_label")
+        if config.task not in (None, kind):
+            raise ValueError(f"This recipe's task is {kind}, not {config.task}. Remove --task.")
+        return config
+
+    def _check(self, args: TrainingArguments) -> None:
+        known = ["loss", *self.workload.scoring.metric_names]
+        if (metric := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in known:
+            raise ValueError(
+                f"metric_for_best_model must be one of {known}, not {metric}.{did_you_mean(metric, known)}"
+            )
+        if self.settings.options.early_stopping_patience and args.eval_strategy == "no":
+            raise ValueError("early_stopping_patience needs evaluations. Remove --eval_strategy no.")
+
+    def _metrics(self, prediction: Any) -> dict[str, float]:
+        self._evaluated = prediction.predictions, prediction.label_ids
+        return self.workload.scoring.metrics(*self._evaluated)
 
     def train(self) -> dict[str, Any]:
         """Train, evaluate and save. Return what `all_results.json` holds."""
@@ -91,14 +127,15 @@ class Run:
         trainer.take_folder = start
         trainer.add_callback(_AfterEachStep(start))
         if args.should_log:
-            logger.info(
-                f"{len(workload.train):,} training rows, {len(workload.eval):,} evaluation rows and "
-                f"{len(workload.class_names):,} classes, on {args.world_size} × {args.device.type}."
-                + (f" Resuming from {self.checkpoint}." if self.checkpoint else "")
-            )
+            resuming = f" Resuming from {self.checkpoint}." if self.checkpoint else ""
+            logger.info(f"Training on {args.world_size} × {args.device.type}.{resuming}")
         results = trainer.train(resume_from_checkpoint=self.checkpoint).metrics
         start()
-        if args.enable_jit_checkpoint and trainer.state.global_step < trainer.state.max_steps:
+        if (
+            args.enable_jit_checkpoint
+            and trainer.state.global_step < trainer.state.max_steps
+            and not self._stopped_early()
+        ):
             raise SystemExit("Stopped by a signal, after a checkpoint. The same command resumes the run.")
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
         results["data_digest"] = workload.digest()
@@ -112,10 +149,14 @@ class Run:
         self._save(results)
         return results
 
+    def _stopped_early(self) -> bool:
+        stopping = self.trainer.pop_callback(EarlyStoppingCallback)
+        return bool(stopping) and stopping.early_stopping_patience_counter >= stopping.early_stopping_patience
+
     def _evaluation(self) -> dict[str, Any]:
         state = self.trainer.state
         latest = [log for log in state.log_history if log["step"] == state.global_step and "eval_accuracy" in log]
-        if latest and not self.trainer.args.load_best_model_at_end:
+        if latest and self._evaluated and not self.trainer.args.load_best_model_at_end:
             return {name: value for name, value in latest[-1].items() if name.startswith("eval_")}
         return self.trainer.evaluate()
 
@@ -132,23 +173,28 @@ class Run:
     def _save(self, results: dict[str, Any]) -> None:
         trainer, args = self.trainer, self.trainer.args
         dataset = str(self.settings.options.dataset)
-        card = {
+        card: dict[str, Any] = {
             "dataset": dataset,
             "dataset_tags": hub_id(dataset),
             "finetuned_from": self.workload.finetuned_from,
             "tasks": self.workload.task,
             "command": self.settings.command(),
         }
-        # Otherwise this would push too, before there is a card. The upload comes last: it may fail.
         if args.should_save:
             ownership.claim(self.settings.output_dir, final_save=True)
+            card["class_scores"] = answers.write_evaluation(self.settings.output_dir, self.workload, *self._evaluated)
+            if not self.plain:
+                answers.write_doubtful(self.settings.output_dir, self.workload, trainer)
+        if self.settings.options.lora_r:
+            trainer.model = trainer.model.merge_and_unload()
+        # Otherwise this would push too, before there is a card. The upload comes last: it may fail.
         trainer.save_model(_internal_call=True)
         if not self.plain:
             trainer.create_model_card(**card)
         if args.should_save:
             output.finish(self.settings.output_dir, results, args.push_to_hub)
         if args.push_to_hub:
-            trainer.push_to_hub(**card)
+            trainer.push_to_hub(**({} if self.plain else card))
             if args.should_save:
                 (self.settings.output_dir / ownership.UPLOAD_DUE_NAME).unlink()
 
@@ -161,50 +207,3 @@ class _AfterEachStep(TrainerCallback):
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self.action()
-
-
-class _LedgerMixin(_Base):
-    take_folder: Callable[[], None] = staticmethod(lambda: None)
-
-    def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
-        self.take_folder()
-        if self.args.should_save:
-            ownership.claim(Path(self.args.output_dir), [f"checkpoint-{self.state.global_step}"])
-        self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(model, trial)
-
-
-class _OptimizerMixin(_Base):
-    options: Options
-
-    def get_decay_parameter_names(self, model: torch.nn.Module) -> list[str]:
-        # By shape: Trainer goes by name, and so decays BatchNorm's scales.
-        network = getattr(model, "timm_model", None)
-        spared = {f"timm_model.{name}" for name in getattr(network, "no_weight_decay", set)()}
-        return [
-            name
-            for name, parameter in model.named_parameters()
-            if self.options.decay_norms or (parameter.ndim > 1 and name not in spared)
-        ]
-
-    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if not (stages := self.options.lr_stages):
-            return super().create_scheduler(num_training_steps, optimizer)
-        warmup = self.args.get_warmup_steps(num_training_steps)
-
-        def factor(step: float) -> float:
-            return step / warmup if step < warmup else 0.1 ** min(step * stages // num_training_steps, stages - 1)
-
-        self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer or self.optimizer, factor)
-        return self.lr_scheduler
-
-
-def _top_five(logits: Any, labels: torch.Tensor) -> torch.Tensor:
-    logits = logits[0] if isinstance(logits, tuple) else logits
-    return logits.topk(5 if logits.shape[-1] > 5 else 1).indices  # among five classes, every guess is a top five
-
-
-def _accuracy(prediction: Any) -> dict[str, float]:
-    hits = (prediction.predictions == prediction.label_ids[:, None])[prediction.label_ids != IGNORED]
-    top_five = {"top5_accuracy": float(hits.any(axis=1).mean())} if hits.shape[1] > 1 else {}
-    return {"accuracy": float(hits[:, 0].mean()), **top_five}

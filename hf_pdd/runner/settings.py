@@ -11,7 +11,8 @@ import torch
 from transformers import TrainingArguments
 
 from ..config import PDDConfig
-from .flags import FlagParser, did_you_mean
+from ..suggest import did_you_mean
+from .flags import FlagParser
 from .recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,18 @@ COMMON = {
 }
 # A recipe's value on the right belongs to its value on the left, and goes when the user replaces that.
 _BELONGS_TO = {"dataset": "dataset_config", "model": "model_args", "optim": "optim_args"}
+# Trainer's settings that a recipe cannot follow: the value that it needs, and why.
+_FIXED = {
+    "do_train": (True, "A recipe always trains. To label rows, use `hf-pdd predict`."),
+    "do_eval": (True, "A recipe always evaluates at its end. For no more than that, use --eval_strategy no."),
+    "do_predict": (False, "Every run writes predictions.csv. For other rows, use `hf-pdd predict`."),
+    "label_names": (None, "Use --label_column."),
+    "prediction_loss_only": (False, "A recipe's metrics need the predictions."),
+    "batch_eval_metrics": (False, "A recipe's metrics need all predictions at once."),
+    "eval_do_concat_batches": (True, "A recipe's metrics need all predictions at once."),
+    "length_column_name": ("length", "A recipe counts each row's tokens itself."),
+}
+_LORA_RATE = 5e-4  # an adapter needs about ten times a full fine-tune's
 _NEVER_SAVED = ("hub_token", "overwrite_output_dir", "resume_from_checkpoint")
 
 
@@ -45,12 +58,19 @@ class Settings:
             base.pop("base_batch_size", None)
         if "lr_scheduler_type" in given:
             base.pop("lr_stages", None)
+        if given.get("lora_r"):
+            base["learning_rate"] = max(base.get("learning_rate", 0), _LORA_RATE)
+        if given.get("early_stopping_patience"):
+            base |= dict.fromkeys(("load_best_model_at_end", "restore_callback_states_from_checkpoint"), True)
+            base["metric_for_best_model"] = "macro_f1"
 
         self.recipe, self.given = recipe, given
         self.values: dict[str, Any] = {"protocol": protocol} | base | given
         for name in self.values:
             if name not in known:
                 raise ValueError(f"Unknown setting {name}.{did_you_mean(name, known)}")
+            if name in _FIXED and self.values[name] not in (None, _FIXED[name][0]):
+                raise ValueError(f"Remove --{name}. {_FIXED[name][1]}")
         self.options = recipe.options(**self._values_of(recipe.options))
         self.pdd_config = PDDConfig(**self._values_of(PDDConfig))
         self.output_dir = Path(self.values["output_dir"]).expanduser()

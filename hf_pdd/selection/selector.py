@@ -55,7 +55,7 @@ class Selector:
         self.rule, self.num_rows, self.num_classes, self.rounds, self.seed = rule, num_rows, num_classes, rounds, seed
         self.scorer, self.metric = scorer, metric
         self.table = RowTable.empty(num_rows)
-        self.tally: Tally = (CellTally if many_classes else LabelTally).empty(num_rows)
+        self.tally: Tally = (CellTally if many_classes else LabelTally).empty(num_rows, num_classes)
         self.memory: dict[str, np.ndarray] = {}
         self.running: dict[str, np.ndarray] = {
             "counts": np.zeros((num_classes, 3), np.float32),
@@ -142,7 +142,7 @@ class Selector:
             round=number,
             rounds=self.rounds,
             labels=None if self.tally.labels is None else _frozen(self.tally.labels),
-            predictions=None if self.tally.predictions is None else _frozen(self.tally.predictions),
+            predictions=None if self.tally.predictions is None else _frozen(self.tally.predictions.astype(np.int32)),
             losses=_frozen(table.losses),
             confidences=_frozen(table.confidences),
             doubts=_frozen(table.doubts.astype(np.float32)),
@@ -172,10 +172,15 @@ class Selector:
     def class_sizes(self) -> np.ndarray:
         return np.bincount(self.tally.members()[1], minlength=self.num_classes)
 
-    def doubtful_rows(self, count: int) -> np.ndarray:
-        """The rows with the highest latest loss, worst first. `doubts` would play down a wrong label, by design."""
-        known = np.flatnonzero(np.isfinite(self.table.losses))
-        return known[np.argsort(-self.table.losses[known], kind="stable")[:count]]
+    def doubtful_table(self, count: int, names: list[str]) -> list[tuple[int, str, str, float]]:
+        """The rows most likely to be mislabelled, worst first, with their labels, predictions and scores."""
+        table, known = self.table, np.flatnonzero(np.isfinite(self.table.losses))
+        rows = known[np.lexsort((-table.losses[known], 255 - table.suspicions[known]))[: max(count, 0)]]
+        texts = []
+        for positions, classes in (self.tally.members(rows), self.tally.predicted(rows)):
+            parts = np.split(classes, np.searchsorted(positions, np.arange(1, len(rows))))[: len(rows)]
+            texts.append(["; ".join(names[c] for c in part) if names else "" for part in parts])
+        return list(zip(rows.tolist(), *texts, (table.suspicions[rows] / 255).tolist(), strict=True))
 
     def state_dict(self) -> dict[str, dict[str, np.ndarray]]:
         return {
@@ -214,7 +219,7 @@ class Selector:
     def _forget(self) -> None:
         flags, self.table = self.table.flags, RowTable.empty(self.num_rows)
         self.table.flags[:] = flags & TRAINED
-        self.tally = self.tally.empty(self.num_rows)
+        self.tally = self.tally.empty(self.num_rows, self.num_classes)
         self.running["counts"][:] = 0
         if isinstance(self.rule, WindowRule):
             self.memory.clear()

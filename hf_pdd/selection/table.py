@@ -8,28 +8,32 @@ from .tally import Arrays
 
 # Bits of `RowTable.flags`. The first two last for a round, and the third for a window.
 TRAINED, JUDGED, SCREENED = 1, 2, 4
+_MOST_VISITS = 16
 
 
 @dataclass
 class RowTable:
-    """Each row's latest values: 14 bytes a row, and 8 more in a `LabelTally`."""
+    """Each row's latest values: 15 bytes a row, and 8 more in a `LabelTally`."""
 
     losses: np.ndarray
     confidences: np.ndarray
     doubts: np.ndarray
     visits: np.ndarray
-    """Passes through the model, counted up to 2."""
+    """Passes through the model, counted up to `_MOST_VISITS`."""
     flags: np.ndarray
     fingerprints: np.ndarray
     """A hash of the row as it was fetched; 0 where none was taken."""
     lengths: np.ndarray
     """A sequence's length on a log scale; 0 if unknown."""
+    suspicions: np.ndarray
+    """From 0 to 255, a running mean of how surely the model contradicts the label. The latest loss alone would hide a
+    wrong label once the model has memorised it."""
 
     @classmethod
     def empty(cls, num_rows: int) -> "RowTable":
         losses, confidences = np.full(num_rows, np.nan, np.float32), np.zeros(num_rows, np.float32)
         return cls(
-            losses, confidences, np.ones(num_rows, np.float16), *(np.zeros(num_rows, np.uint8) for _ in range(4))
+            losses, confidences, np.ones(num_rows, np.float16), *(np.zeros(num_rows, np.uint8) for _ in range(5))
         )
 
     def update(self, stats: Arrays, chosen: np.ndarray) -> None:
@@ -38,7 +42,10 @@ class RowTable:
         alone = (self.visits[rows] < 2) | np.isnan(self.losses[rows]) | np.isnan(loss)
         self.doubts[rows] = np.where(alone, doubt, (self.doubts[rows] + doubt) / 2)
         self.losses[rows], self.confidences[rows] = loss, stats["confidence"][chosen]
-        self.visits[rows] = np.minimum(self.visits[rows] + 1, 2)
+        self.visits[rows] = np.minimum(self.visits[rows] + 1, _MOST_VISITS)
+        wrong = doubt if "cells" in stats else -np.expm1(-loss) * stats["confidence"][chosen]
+        change = np.nan_to_num(255 * wrong - self.suspicions[rows]) * np.isfinite(loss) / self.visits[rows]
+        self.suspicions[rows] = np.rint(self.suspicions[rows] + change).clip(0, 255)
         if "fingerprint" in stats:
             self.fingerprints[rows], self.lengths[rows] = stats["fingerprint"][chosen], stats["length"][chosen]
 

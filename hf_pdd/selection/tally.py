@@ -17,15 +17,22 @@ class LabelTally:
 
     labels: np.ndarray
     predictions: np.ndarray
+    rivals: np.ndarray
+    """The latest prediction that was not the label, if it was sure or the first. It outlasts
+    the model's memorising a wrong label."""
 
     @classmethod
-    def empty(cls, num_rows: int) -> "LabelTally":
-        return cls(np.full(num_rows, -1, np.int32), np.full(num_rows, -1, np.int32))
+    def empty(cls, num_rows: int, num_classes: int) -> "LabelTally":
+        narrow = np.int16 if num_classes < 2**15 else np.int32
+        return cls(*(np.full(num_rows, -1, kind) for kind in (np.int32, narrow, narrow)))
 
     def update(self, stats: Arrays, latest: np.ndarray) -> None:
         rows, judged = stats["row"][latest], stats["judged"][latest]
         self.labels[rows] = stats["label"][latest]
         self.predictions[rows[judged]] = stats["prediction"][latest[judged]]
+        wrong = latest[(judged & (self.predictions[rows] != self.labels[rows]))]
+        wrong = wrong[(stats["confidence"][wrong] > 0.5) | (self.rivals[stats["row"][wrong]] < 0)]
+        self.rivals[stats["row"][wrong]] = stats["prediction"][wrong]
 
     def members(self, rows: Rows = ALL) -> tuple[np.ndarray, np.ndarray]:
         """Positions in `rows` and the classes that they hold, in pairs."""
@@ -33,10 +40,15 @@ class LabelTally:
         positions = np.flatnonzero(labels >= 0)
         return positions, labels[positions]
 
+    def predicted(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """As `members`, for the classes that the model would give."""
+        found = np.where(self.rivals[rows] < 0, self.predictions[rows], self.rivals[rows])
+        return np.flatnonzero(found >= 0), found[found >= 0]
+
     def pairs(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Labels and predictions of the labelled ones among `rows`."""
         labels = self.labels[rows]
-        return labels[labels >= 0], self.predictions[rows][labels >= 0]
+        return labels[labels >= 0], self.predictions[rows][labels >= 0].astype(np.int32)
 
     def counts(self, rows: Rows, num_classes: int) -> np.ndarray:
         """True positives, false positives and false negatives of each class."""
@@ -67,7 +79,7 @@ class CellTally:
         self.cells, self.used = np.empty((0, 4), np.int32), 0
 
     @classmethod
-    def empty(cls, num_rows: int) -> "CellTally":
+    def empty(cls, num_rows: int, num_classes: int) -> "CellTally":
         return cls(num_rows)
 
     def update(self, stats: Arrays, latest: np.ndarray) -> None:
@@ -82,6 +94,11 @@ class CellTally:
         positions, cells = self._of(rows)
         held = cells[:, 1] + cells[:, 3] > 0
         return positions[held], cells[:, 0][held]
+
+    def predicted(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        positions, cells = self._of(rows)
+        found = cells[:, 1] + cells[:, 2] > 0
+        return positions[found], cells[:, 0][found]
 
     def counts(self, rows: Rows, num_classes: int) -> np.ndarray:
         cells = self._of(rows)[1]

@@ -13,9 +13,9 @@ from filelock import FileLock
 from PIL import Image
 from tqdm.auto import tqdm
 
+from ..data.store import FILE_TYPE, default_cache_dir, write_table
 from .decode import ImageFile, decode_image, read_bytes
 from .encoded import read_files
-from .store import IMAGE_TYPE, default_cache_dir, write_table
 
 QUALITY = 90
 SHARD_ROWS = 2048
@@ -55,7 +55,7 @@ class _ShardWriter(torch.utils.data.Dataset[int]):
     def __getitem__(self, index: int) -> int:
         path, rows = self.shards[index]
         resized = [_resized(file, self.size) for file in read_files(self.files, rows)]
-        write_table(pa.table({"image": pa.array(resized, IMAGE_TYPE)}), path)
+        write_table(pa.table({"image": pa.array(resized, FILE_TYPE)}), path)
         return len(rows)
 
 

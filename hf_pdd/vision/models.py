@@ -19,6 +19,7 @@ from transformers import (
     TimmWrapperForImageClassification,
 )
 
+from ..data.labels import label_settings
 from .views import FixedView
 
 SMALL = 64
@@ -72,16 +73,6 @@ def find_model(name: str, pretrained: bool | None, size: int | None, model_args:
     if model_args:
         raise ValueError(f"model_args is for timm models, and {name} is not one.")
     return _transformers_model(name, size, weights)
-
-
-def label_settings(class_names: list[str]) -> dict[str, Any]:
-    """The config entries of a single-label classifier."""
-    return {
-        "num_labels": len(class_names),
-        "id2label": dict(enumerate(class_names)),
-        "label2id": {name: index for index, name in enumerate(class_names)},
-        "problem_type": "single_label_classification",
-    }
 
 
 def _suggest(name: str) -> str:

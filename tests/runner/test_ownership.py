@@ -129,6 +129,7 @@ sys.addaudithook(Snapshots.audit)
 @pytest.mark.parametrize("replacing", [False, True])
 def test_after_a_kill_at_any_file_operation_the_same_command_finishes(photos, monkeypatch, replacing):
     monkeypatch.setattr(figures, "draw_run", lambda *_: [])  # most of a tiny run's time
+    monkeypatch.setattr(figures, "draw_confusions", lambda *_: None)
     mine = {"notes.txt": b"mine", "data/rows.csv": b"1,2", **({"README.md": b"My card."} if replacing else {})}
     if replacing:
         train(cifar10.RECIPE, flags(photos, "--seed", "7", "--max_steps", "3"))

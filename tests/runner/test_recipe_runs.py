@@ -89,7 +89,7 @@ def test_a_saved_timm_model_predicts_the_same_everywhere(photos, recipe, argv):
         recipe, "--dataset", photos, "--num_train_epochs", 5, "--model_args", '{"act_layer": "silu"}', *argv
     )
     results = run.train()
-    expected = torch.tensor(run.trainer.predict(run.workload.eval).predictions[:, 0])
+    expected = torch.tensor(run.trainer.predict(run.workload.eval).predictions[0][:, 0])
     batch = run.trainer.batch_transform(run.workload.eval.fetch(range(12))["pixel_values"])
     logits = run.trainer.model.eval()(batch).logits
     assert results["eval_accuracy"] == (expected == run.workload.eval.labels).double().mean() > 0.6

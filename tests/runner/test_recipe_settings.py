@@ -34,6 +34,11 @@ def test_flags_beat_yaml_which_beats_the_protocol_and_the_recipe(tmp_path):
         (["--treshold", "0.9"], "", "Did you mean --threshold"),
         (["--num_train_ep=3"], "", "Did you mean --num_train_epochs"),
         (["--epochs", "3"], "", "Did you mean --num_train_epochs"),
+        (["--lokr_r", "3"], "", r"--lokr_r\.( Did you mean --lora_r\?)?$"),
+        (["--top_p", "3"], "", r"--top_p\.$"),
+        (["--do_predict"], "", "Remove --do_predict.*hf-pdd predict"),
+        (["--do_eval", "false"], "", "Remove --do_eval"),
+        (["--lora_alpha", "4"], "", "needs --lora_r"),
         ([], "learing_rate: 1", "unknown key learing_rate. Did you mean learning_rate"),
         ([], "seed: 1.5", "invalid seed"),
         ([], "optim: sdg", "invalid optim"),
@@ -83,9 +88,12 @@ def test_another_data_set_does_not_inherit_the_recipes_configuration():
     assert settings("--dataset", "mine", recipe=svhn.RECIPE).options.dataset_config is None
 
 
-def test_help_lists_all_three_kinds_of_setting(capsys):
+def test_help_is_short_and_trainers_flags_come_behind_a_second_option(capsys):
     with pytest.raises(SystemExit):
         train(cifar10.RECIPE, ["--help"])
-    assert {"--cache_size", "--swapout_rounds", "--warmup_steps", "uoft-cs/cifar10"} <= {
-        *capsys.readouterr().out.split()
-    }
+    short = capsys.readouterr().out
+    assert {"--cache_size", "--swapout_rounds", "--help_trainer", "dataset=uoft-cs/cifar10"} <= {*short.split()}
+    assert len(short.splitlines()) < 70 and "--adam_beta1" not in short
+    with pytest.raises(SystemExit):
+        train(cifar10.RECIPE, ["--help_trainer"])
+    assert "--adam_beta1" in capsys.readouterr().out

@@ -111,7 +111,7 @@ def test_compare_gives_the_control_pdds_cost_and_a_whole_schedule(photos, capsys
     assert rates[-1] < max(rates) / 8
     table = Path("out/comparison.md").read_text(encoding="utf-8")
     assert table in capsys.readouterr().out
-    assert f"{results['pdd'][0]['eval_accuracy']:.2%}" in table.splitlines()[-1]
+    assert f"{results['pdd'][0]['eval_accuracy']:.2%}" in table.splitlines()[4]
 
     rows.clear()
     assert compare(cifar10.RECIPE, argv) == results

@@ -8,14 +8,14 @@ import pytest
 from datasets import ClassLabel, Dataset, DatasetDict, Features, Value
 from tiny_data import picture, write_folders
 
-from hf_pdd.runner.images import load_image_splits
+from hf_pdd.data.folders import IMAGES
+from hf_pdd.data.sources import find_splits
+from hf_pdd.data.splits import load_splits
 from hf_pdd.runner.options import Options
-from hf_pdd.runner.sources import find_splits
-from hf_pdd.runner.splits import load_splits
 
 
 def folders(root, **options):
-    return load_image_splits(Options(str(root), model="any", **options))
+    return load_splits(Options(str(root), model="any", **options), IMAGES)
 
 
 def tables(path, **options):
@@ -112,16 +112,16 @@ def test_tables_are_read_as_typed(tmp_path, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", CSV.encode("cp1252"), "Save it as UTF-8"),
-        ("a.csv", CSV.encode("utf-16"), "Save it as UTF-8"),
+        ("a.csv", ("text,label\n" + "привет как дела у вас,1\n" * 30).encode("cp1251"), "--encoding"),
         ("a.csv", CSV.replace('"', "").encode(), "line 2.*double quotes"),
-        ("a.csv", b"My export\n" + CSV.encode(), "first line must name the columns"),
         ("a.csv", b"text,label\n", "has no rows"),
         ("a.csv", CSV.replace("label", "kind").encode(), r"--label_column which of the columns \['text', 'kind'\]"),
         ("a.csv", CSV.encode(), "none can be held out"),
         ("a.jsonl", JSON_LINES.encode() + b'{"text": "cut', "Line 5"),
         ("a.jsonl", b'{"text": "a", "labels": ["x", "y"]}\n{"text": "b", "labels": []}', "holds lists"),
-        ("a.xlsx", b"PK", "Give a folder, or a Parquet, CSV or JSON Lines file"),
+        ("a.xlsx", b"PK", "as a workbook"),
+        ("a.pdf", b"%PDF", "Give a folder, an archive, or"),
+        ("a.zip", b"PK", "Cannot unpack"),
         ("a.parquet", b"not Parquet", "Cannot read the Parquet files"),
     ],
 )
@@ -139,7 +139,7 @@ def test_splits_are_found_by_file_name_and_rows_without_a_label_are_reported(tmp
     splits = tables(tmp_path / "d")
 
     assert (len(splits.train), [splits.class_names[i] for i in splits.eval.labels]) == (4, ["NA"])
-    assert "1 rows of the train split that have no label; the first is row 5" in caplog.text
+    assert "1 rows of the train split that have no label; the first is intents_train.csv:6" in caplog.text
 
 
 def test_class_labels_are_matched_by_name(tmp_path):
@@ -179,8 +179,11 @@ def test_a_stray_quote_does_not_swallow_rows(tmp_path, name, separator):
 
     lines[3], lines[9] = '"open;a', 'close";b'
     (tmp_path / name).write_text("\n".join(lines).replace(";", separator))
-    with pytest.raises(ValueError, match="swallows the rows"):
-        tables(tmp_path / name)
+    if separator == ",":
+        with pytest.raises(ValueError, match=r"line 4.*swallows the rows.*--quotes"):
+            tables(tmp_path / name)
+    splits = tables(tmp_path / name, quotes="none" if separator == "," else None)
+    assert len(splits.train) + len(splits.eval) == 20
 
 
 def test_a_file_that_is_left_out_is_named(tmp_path, caplog):
@@ -214,7 +217,7 @@ def test_a_split_that_is_not_used_is_not_converted(tmp_path):
         "extra": "text,label\nd,?\n",
     }.items():
         (folder / f"{name}.csv").write_text(text)
-    sources = find_splits(str(folder), "main")
+    sources = find_splits(str(folder), Options(str(folder), model="any"), config="main")
     assert set(sources) == {"train", "validation", "extra"}
     assert (sources["validation"]()["text"], sources["train"]().features["label"].names) == (["c"], ["cold", "hot"])
     with pytest.raises(datasets.exceptions.DatasetGenerationError):

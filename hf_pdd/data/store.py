@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from ..files import atomic_write
 
-IMAGE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+FILE_TYPE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 
 
 def default_cache_dir() -> Path:

@@ -1,0 +1,146 @@
+"""`hf-pdd predict`: labelling new rows or files with the model that a recipe saved."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+import transformers
+import yaml
+from datasets import Dataset
+from tqdm.auto import tqdm
+
+from ..data.columns import LABEL_NAMES, SOURCE, TAG_NAMES, file_column, named
+from ..data.folders import AUDIO, IMAGES, Media
+from ..data.unlabelled import read_unlabelled
+from ..publish.folder import SETTINGS_NAME
+from ..report.sheets import write_rows, write_sheet
+from .options import AudioOptions, ImageOptions, TextOptions, TokenOptions
+from .scoring import SCORINGS, to_numpy
+
+logger = logging.getLogger(__name__)
+
+_HEADER = ["source", "text", "prediction", "probability"]
+# Rows are sorted by length within this many batches, which spares padding and keeps the output coming.
+_SORTED_BATCHES = 64
+
+
+@dataclass
+class _Input:
+    rows: Dataset
+    model: Any
+    batch: Callable[[np.ndarray], dict[str, torch.Tensor]]
+    """The model's arguments for some rows. `labels` is negative for what cannot be labelled."""
+    lengths: np.ndarray | None = None
+    text: Callable[[np.ndarray], list[str]] = lambda rows: [""] * len(rows)
+
+
+def predict(run_dir: Path, source: Path, output: Path | None = None, batch_size: int = 64, **given: Any) -> None:
+    """Write a CSV row for each row or file of `source`, in its order. `given` replaces the run's reading options."""
+    if not (run_dir / SETTINGS_NAME).is_file() or not (run_dir / "config.json").is_file():
+        raise FileNotFoundError(f"{run_dir} holds no finished run. Give the output_dir of `hf-pdd train`.")
+    if output and output.exists():
+        raise FileExistsError(f"{output} exists. Remove it, or choose another --output.")
+    saved = yaml.safe_load((run_dir / SETTINGS_NAME).read_bytes())
+    # How the training files were saved says nothing about these.
+    settings = saved | dict.fromkeys(("columns", "sheet", "encoding", "quotes")) | given | {"dataset": str(source)}
+    config = transformers.AutoConfig.from_pretrained(run_dir)
+    head = config.architectures[0].rpartition("For")[2]
+    kind = "token" if head == "TokenClassification" else (config.problem_type or "single_label_").rpartition("_")[0]
+    reader, options = (
+        (_audio, AudioOptions)
+        if "max_seconds" in saved
+        else (_text, TokenOptions if kind == "token" else TextOptions)
+        if "max_length" in saved
+        else (_images, ImageOptions)
+    )
+    values = {field.name: settings[field.name] for field in fields(options) if settings.get(field.name) is not None}
+    data = reader(run_dir, options(**values))
+    scoring = SCORINGS[kind]([config.id2label[index] for index in range(config.num_labels)])
+    rows = _labelled(data, scoring, batch_size)
+    if output:
+        write_sheet(output, _HEADER, rows)
+    else:
+        write_rows(sys.stdout, [_HEADER])
+        write_rows(sys.stdout, rows)
+
+
+def _labelled(data: _Input, scoring: Any, batch_size: int) -> Iterator[tuple[Any, ...]]:
+    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    model, count, chunk = data.model.eval().to(device), len(data.rows), batch_size * _SORTED_BATCHES
+    with tqdm(total=count, unit=" rows", disable=None) as bar:
+        for start in range(0, count, chunk):
+            rows, found = np.arange(start, min(start + chunk, count)), {}
+            order = rows if data.lengths is None else rows[np.argsort(data.lengths[rows], kind="stable")]
+            for part in np.split(order, range(batch_size, len(order), batch_size)):
+                inputs = dict(data.batch(part))
+                known = inputs.pop("labels", torch.zeros(len(part))).numpy()
+                with torch.inference_mode():
+                    logits = model(**{name: value.to(device) for name, value in inputs.items()}).logits
+                answers = zip(*scoring.describe(to_numpy(scoring.reduce(logits)), known), strict=True)
+                for row, answer, marks in zip(part, answers, known, strict=True):
+                    found[row] = answer if marks.max() >= 0 else ("", "")
+                bar.update(len(part))
+            numbered = SOURCE not in data.rows.column_names
+            sources = (
+                [f"row {row + 1}" for row in rows] if numbered else data.rows.select_columns(SOURCE)[rows][SOURCE]
+            )
+            yield from ((at, text, *found[row]) for row, at, text in zip(rows, sources, data.text(rows), strict=True))
+
+
+def _text(run_dir: Path, options: Any) -> _Input:
+    from .text import Texts, model_class, shown
+
+    rows, texts = read_unlabelled(options), Texts(options, transformers.AutoTokenizer.from_pretrained(run_dir))
+    cells = texts.read(rows, named(rows.column_names, [options.label_column or "", *LABEL_NAMES, *TAG_NAMES]))
+    encoded, collate = texts.encode(cells), texts.collator()
+    lengths = pa.compute.list_value_length(encoded["input_ids"]).to_numpy()
+    model, encoded = model_class(options).from_pretrained(run_dir), encoded.combine_chunks()
+    return _Input(rows, model, lambda at: collate(encoded.take(at).to_pylist()), lengths, lambda at: shown(cells, at))
+
+
+def _files(options: Any, media: Media) -> tuple[Dataset, Dataset]:
+    rows = read_unlabelled(options, media)
+    given = getattr(options, f"{media.column}_column")
+    return rows, file_column(rows, given if given in rows.column_names else None, media.column)
+
+
+def _images(run_dir: Path, options: Any) -> _Input:
+    from ..vision.augment import BatchTransform
+    from ..vision.depth import check_depth
+    from ..vision.encoded import EncodedImages
+    from ..vision.models import find_model
+
+    (rows, files), found = _files(options, IMAGES), find_model(str(run_dir), True, None, {})
+    check_depth(files)
+    images = EncodedImages(files, torch.zeros(len(rows), dtype=torch.long), found.view)
+    images.max_unreadable, transform = len(rows) - 1, BatchTransform(found.mean, found.std, channels_last=True)
+
+    def batch(at: np.ndarray) -> dict[str, torch.Tensor]:
+        fetched = images.fetch(at.tolist())
+        return fetched | {"pixel_values": transform(fetched["pixel_values"])}
+
+    model = transformers.AutoModelForImageClassification.from_pretrained(run_dir)
+    return _Input(rows, model.to(memory_format=torch.channels_last), batch)
+
+
+def _audio(run_dir: Path, options: Any) -> _Input:
+    from .audio import Padding, Recordings
+
+    (rows, files), extractor = _files(options, AUDIO), transformers.AutoFeatureExtractor.from_pretrained(run_dir)
+    recordings, pad = Recordings(files, None, extractor, options.max_seconds), Padding(extractor)
+    if (unreadable := recordings.unreadable()).all():
+        raise ValueError(f"None of the recordings in {options.dataset} can be read.")
+    if unreadable.any():
+        logger.warning(f"{unreadable.sum():,} recordings cannot be read, and get no label.")
+
+    def batch(at: np.ndarray) -> dict[str, torch.Tensor]:
+        served = np.where(unreadable[at], unreadable.argmin(), at).tolist()
+        return pad([recordings[row] for row in served]) | {"labels": -torch.tensor(unreadable[at]).long()}
+
+    return _Input(rows, transformers.AutoModelForAudioClassification.from_pretrained(run_dir), batch)
