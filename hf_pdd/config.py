@@ -13,7 +13,7 @@ from .selection.rule import KeepAll, Rule, WindowRule
 from .selection.scores import METRICS
 
 RULES: dict[str, type[Rule]] = {"adaptive": AdaptiveRule, "paper": PaperRule, "none": KeepAll}
-TASKS = ("single_label", "multi_label", "token", "segmentation")
+TASKS = ("single_label", "multi_label", "token", "segmentation", "regression")
 
 _SHARE = "a number from 0 to 1", lambda value: isinstance(value, Real) and 0 <= float(value) <= 1
 _COUNT = "a whole number of at least 0", lambda value: isinstance(value, Integral) and int(value) >= 0
@@ -37,7 +37,7 @@ class PDDConfig:
         warmup_rounds: Rounds on all rows before the rule acts. The paper's rule takes one more.
         metric: The per-class score: `"f1"`, `"precision"`, `"recall"`, an `evaluate` module or a function.
         budget: The most to spend, as a share of a full run's datapoints. A screened row counts a third.
-        task: `"single_label"`, `"multi_label"`, `"token"` or `"segmentation"`. Inferred by default.
+        task: `"single_label"`, `"multi_label"`, `"token"`, `"segmentation"` or `"regression"`. Inferred by default.
         screen: Whether rows get a forward pass before the decision: `None` where that pays, else always or never.
     """
 
@@ -48,7 +48,7 @@ class PDDConfig:
     warmup_rounds: int | None = _setting("Rounds on all rows before the rule first acts.")
     metric: str | Callable[..., Any] | Any | None = _setting("The per-class score: f1, precision or recall.")
     budget: float | None = _setting("Spend at most this share of a full run. A screened row counts a third.")
-    task: str | None = _setting(f"One of {', '.join(TASKS)}. Recognised from the model by default.")
+    task: str | None = _setting("The kind of labels. Recognised from the model by default.")
     screen: bool | None = _setting("Give rows a forward pass before deciding on them. By default, where that pays.")
 
     @classmethod
@@ -86,6 +86,11 @@ class PDDConfig:
     @property
     def rule_name(self) -> str:
         return self.rule if isinstance(self.rule, str) else type(self.rule).__name__
+
+    @property
+    def may_train_all(self) -> bool:
+        """Whether training on every row gives what was asked for, where rows cannot be chosen."""
+        return self.rule in ("adaptive", "none") and self.budget is None and not self.screen and self.task is None
 
     def build_rule(self) -> Rule:
         return RULES[self.rule](**self._rule_settings()) if isinstance(self.rule, str) else self.rule

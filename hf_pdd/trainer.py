@@ -9,7 +9,6 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from .config import PDDConfig
-from .engine.source import refuse_streams
 from .hf.hooks import LoopHooks
 from .hf.resume import last_whole
 from .hf.upstream import check_hooks
@@ -75,7 +74,6 @@ class PDDTrainer(LoopHooks):
         **kwargs: Any,
     ) -> TrainOutput:
         """As `Trainer.train`. A checkpoint that a kill cut short gives way to the last whole one."""
-        refuse_streams(self.train_dataset)
         given = {
             "resume_from_checkpoint": last_whole(resume_from_checkpoint, Path(self.args.output_dir)),
             "trial": trial,
@@ -84,7 +82,7 @@ class PDDTrainer(LoopHooks):
         with self._pdd_training() as adapter:
             # Only what was given, since another base class's `train` may not take the rest.
             output = super().train(**{name: value for name, value in given.items() if value is not None}, **kwargs)
-            totals = adapter.reporting.totals(self.args, getattr(output, "metrics", {}))
+            totals = adapter.reporting.totals(self.args, getattr(output, "metrics", {})) if self._pdd else {}
         getattr(output, "metrics", {}).update(totals)
         return output
 

@@ -57,7 +57,7 @@ def load(folder: Path, state: RunState, source: Source, fetcher: Fetcher) -> Sav
     if None not in (source.digest, facts["label_digest"]):
         if source.digest != facts["label_digest"]:
             raise changed_data("its labels or their order differ")
-    elif state.selector is not None and state.selector.tally.labels is not None:
+    elif state.selector is not None and not state.selector.classless and state.selector.tally.labels is not None:
         _spot_check(state.selector.tally.labels.copy(), stats, fetcher)
     for generator, value in zip(source.generators, stored.get("generators", {}).values(), strict=False):
         generator.set_state(torch.from_numpy(value))

@@ -171,9 +171,11 @@ class Clock:
             return
         if not info.task.num_classes and not isinstance(state.rule, WindowRule | KeepAll):
             raise ValueError(
-                f"The rule {state.config.rule_name!r} needs classes, but {messages.NO_CLASSES}. Return them under the "
-                "key 'logits', or use the default rule."
+                f"The rule {state.config.rule_name!r} needs classes, and this model has none. If it has, return their "
+                "scores under the key 'logits'. Otherwise use the default rule."
             )
+        info.task = on_main(lambda: info.task)  # each process has inferred it from its own batch
+        assert info.task is not None
         state.set_task(info.task)
         state.history.class_names = class_names(
             info.model, self.source.loader.dataset, info.keys, info.task.num_classes
@@ -190,6 +192,7 @@ class Clock:
         state, windows = self.state, self.state.windows
         if not windows:
             self._plan_window()
+        self.source.release(windows[0].offset)
         if not self._requested:
             self.feeder.request(windows[0])
         items = self.feeder.hold(windows[0])
@@ -251,6 +254,8 @@ class Clock:
         if stats:
             progress.datapoints += len(real := ~stats["padding"])
             self._observe({name: values if name == "cells" else values[real] for name, values in stats.items()})
+        elif progress.blind:  # its batches were not watched
+            progress.datapoints += window.cursor(state.layout)
         if state.selector is not None:
             state.selector.close_window(window.candidates)
 

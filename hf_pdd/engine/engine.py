@@ -8,18 +8,21 @@ from typing import Any
 
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
 from ..config import PDDConfig
+from ..errors import Unsupported
 from ..introspect.labels import label_keys
-from ..introspect.model import check_model
 from ..introspect.rows import has_fixed_rows
+from ..selection.rule import KeepAll, WindowRule
 from .clock import Clock
 from .probe import ModelInfo
 from .screen import LossFunction
-from .source import Source
+from .source import Source, check_loader
 from .state import RunState
 from .stepper import Stepper
+from .stream import numbered
 
 
 class Engine(Clock):
@@ -27,7 +30,7 @@ class Engine(Clock):
 
     Args:
         model: The model to train, wrapped for DDP or not.
-        loader: A map-style `DataLoader`. Its data set, sampler, collator and workers are all used.
+        loader: Its data set, sampler, collator and workers are all used. A stream needs `max_steps`.
         loss_fn: Takes a model and a batch, calls the one on the other, and returns the mean loss.
         epochs: The length of the run.
         config: How rows are chosen. The default is the adaptive rule.
@@ -61,13 +64,15 @@ class Engine(Clock):
         for name, value in {"epochs": epochs, "accumulation": accumulation, "max_steps": max_steps}.items():
             if value is not None and not (isinstance(value, Integral) and value > 0):
                 raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
-        config, keys = (
-            config or PDDConfig(),
-            label_keys([label_names] if isinstance(label_names, str) else list(label_names)),
-        )
+        names = [label_names] if isinstance(label_names, str) else list(label_names)
+        config, keys = config or PDDConfig(), label_keys(names)
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
-        info = ModelInfo(extract_model_from_parallel(model, keep_torch_compile=False), keys, config.task)
-        check_model(info.model)
+        info = ModelInfo(extract_model_from_parallel(model, keep_torch_compile=False), keys, config.task, None, names)
+        check_loader(loader)
+        if isinstance(loader.dataset, IterableDataset):
+            if not isinstance(config.build_rule(), WindowRule | KeepAll):
+                raise Unsupported("A stream's rows come only once, so only the default rule can choose among them.")
+            loader = numbered(loader, max_steps and max_steps * accumulation, seed, accelerator)
         source = Source(loader, keys, accumulation, batch_size)
         if not source.uniform or loader.batch_sampler is None:
             no_screen = "the DataLoader has no batch_size"

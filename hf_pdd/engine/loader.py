@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from ..introspect import rows as row_facts
 from ..introspect.collator import Collator
 
-_WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
+WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
 
 
 class Request(NamedTuple):
@@ -53,6 +53,12 @@ def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
         np.random.set_state(numpy)
 
 
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
 class Fetcher(Dataset[Any]):
     """Serves requests, in a worker or in the main process."""
 
@@ -63,7 +69,7 @@ class Fetcher(Dataset[Any]):
         self.takes_lists = loader.batch_sampler is None
         self.epoch: int | None = None
         # A sample of the rows is enough to notice a changed data set.
-        self.hashed_every = min(len(self.dataset) // 256 + 1, 64)
+        self.hashed_every = min(len(self.dataset) // 256 + 1, 256)
 
     def init_worker(self, worker_id: int) -> None:
         # The user's code looks for its own data set here.
@@ -82,9 +88,7 @@ class Fetcher(Dataset[Any]):
         rows, in_worker = request.rows, get_worker_info() is not None
         if in_worker or request.start is None:
             # No checkpoint holds a worker's random state or a screened view, so each request has its own seed.
-            random.seed(request.seed)
-            np.random.seed(request.seed)
-            torch.default_generator.manual_seed(request.seed)
+            seed_all(request.seed)
             self.set_epoch(request.epoch)
         if self.takes_lists:
             items = self.dataset[rows]
@@ -100,9 +104,8 @@ class Fetcher(Dataset[Any]):
 
     def collate(self, items: Any, rows: list[int], start: int) -> Batch:
         one_each, fingerprints = _one_each(items, rows), np.zeros(len(rows), np.uint8)
-        for index, row in enumerate(rows):
-            if row % self.hashed_every == 0:
-                fingerprints[index] = row_facts.fingerprint(items[index] if one_each else _row_of(items, index))
+        for index in [index for index, row in enumerate(rows) if row % self.hashed_every == 0]:
+            fingerprints[index] = row_facts.fingerprint(items[index] if one_each else _row_of(items, index))
         lengths = row_facts.lengths(items) if one_each else np.zeros(len(rows))
         inputs, order, classes = (
             self.collator(items) if one_each else (self.collator.collate(items), np.arange(len(rows)), None)
@@ -130,7 +133,7 @@ class Loader:
 
     def __init__(self, loader: Any, keys: list[str]) -> None:
         self.fetcher, self.persistent = Fetcher(loader, keys), loader.persistent_workers
-        self.options = {name: getattr(loader, name) for name in _WORKER_OPTIONS}
+        self.options = {name: getattr(loader, name) for name in WORKER_OPTIONS}
         self.requests: deque[Request] = deque()
         self.owed = 0
         self._results: Iterator[Any] | None = None

@@ -10,6 +10,11 @@ MOST_MERGED = 8.0
 """Past this many steps in one, the learning rate would near the edge of stability."""
 
 
+def steps_in(merged: float) -> float:
+    """How many steps the optimizer makes up for. A budget may drop more."""
+    return min(merged, MOST_MERGED)
+
+
 def bare(optimizer: Any) -> Any:
     """The optimizer inside accelerate's wrapper."""
     return getattr(optimizer, "optimizer", optimizer)

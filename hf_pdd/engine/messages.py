@@ -10,6 +10,7 @@ UNSEEN_TERM = "a term of the loss does not pass through the model's outputs, so 
 UNSEEN_BACKWARD = "the training step does not call accelerator.backward, so its loss cannot be seen"
 HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches would shift the balance of classes"
 NO_CLASSES = "the model's output is not class scores"
+MIXED_ROWS = "the loss sets the rows of a batch against one another"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
 
 
@@ -57,19 +58,20 @@ def closing_line(state: RunState) -> str:
         f"PDD: {history.datapoints:,} datapoints{screened} in {_count(len(history), 'round')}, "
         f"{share:.1%} of a full run's {history.full_datapoints:,}."
     )
-    tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history
+    tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history and not state.progress.blind
     return f"{line} It saved little because {_why_so_little(state)}." if tried and share > 0.8 else line
 
 
 def _why_so_little(state: RunState) -> str:
     history, sizes = state.history, np.array(state.history.class_sizes)
-    if state.progress.blind:
-        return state.progress.blind
-    below = np.mean([np.array(record.scores) <= history.settings.get("threshold", 0) for record in history], axis=0)
+    threshold = history.settings.get("threshold", 0)
+    below = np.mean([np.array(record.scores) <= threshold for record in history], axis=0)
     if sizes.any() and below @ sizes > 0.4 * sizes.sum():
         return "for much of the run, most rows' classes were below the threshold, and such rows are all kept"
     if sizes.any() and np.median(sizes[sizes > 0]) < 32:
         return "its classes are small, and small classes are kept nearly whole"
+    if not sizes.any() and state.selector and state.selector.running["last_scores"][0] <= threshold:
+        return "the model gets too few rows wholly right"
     if len(history) == 1 and not history.screened:
         return "it saw each row only once, and did not screen"
     return "the model was still learning from most rows"

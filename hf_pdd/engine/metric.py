@@ -17,14 +17,14 @@ _COUNTS = ("true_positives", "false_positives", "false_negatives")
 
 
 class ClassScores(evaluate.Metric):
-    """F1, precision or recall of each class. It takes counts, so its cost does not grow with the rows."""
+    """F1, precision or recall of each class. It takes one example, which holds the counts of all classes."""
 
     def _info(self) -> evaluate.MetricInfo:
-        features = datasets.Features({name: datasets.Value("int64") for name in _COUNTS})
+        features = datasets.Features({name: datasets.List(datasets.Value("int64")) for name in _COUNTS})
         return evaluate.MetricInfo(description="Per-class scores.", citation="", features=features)
 
     def _compute(self, metric: str = "f1", **counts: Any) -> dict[str, np.ndarray]:
-        return {metric: class_scores(np.column_stack([counts[name][:] for name in _COUNTS]), metric)}
+        return {metric: class_scores(np.column_stack([counts[name][0] for name in _COUNTS]), metric)}
 
 
 @cache
@@ -34,8 +34,6 @@ def _class_scores() -> ClassScores:
 
 def build_scorer(metric: Any, num_classes: int, many_classes: bool) -> Scorer:
     """Turn `PDDConfig.metric` into a scorer. A user's own is tried at once, so that it fails before training."""
-    if not num_classes:
-        return lambda *_: np.zeros(0)
     if metric is None or isinstance(metric, str):
         return partial(_built_in, metric or "f1")
     if many_classes:
@@ -49,7 +47,9 @@ def build_scorer(metric: Any, num_classes: int, many_classes: bool) -> Scorer:
 
 
 def _built_in(metric: str, tally: Tally, mask: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    return _class_scores().compute(metric=metric, **dict(zip(_COUNTS, counts.T.tolist(), strict=True)))[metric]
+    return _class_scores().compute(metric=metric, **dict(zip(_COUNTS, counts.T[:, None].tolist(), strict=True)))[
+        metric
+    ]
 
 
 def _users(metric: Any, tally: Tally, mask: np.ndarray, counts: np.ndarray) -> np.ndarray:

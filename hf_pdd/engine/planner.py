@@ -92,7 +92,7 @@ class Planner:
         candidates, rows = self._candidates(window), window.candidates
         keep = rule.keep_probabilities(candidates) if self._trusted else np.ones(len(rows))
         everything = window.sizes.tolist()
-        if layout.processes > 1 or everything[-1] < layout.smallest_batch:
+        if layout.processes > 1 or (everything[-1] < layout.smallest_batch and self.batch_norm):
             everything = batch_sizes(len(rows), layout, self._limits(window, slice(None)))
         # Counted for each process. A batch sampler's batches have no one size, so there all rows are one pool.
         groups = layout.processes if uniform else 1
@@ -111,7 +111,7 @@ class Planner:
         if not count:
             return window.fill(rows[:0], [])
         chosen, weights, window.merged = rule.sample(candidates, keep, count)
-        order = np.arange(len(chosen)) if self.source.shuffles else np.argsort(chosen)
+        order = np.arange(len(chosen)) if self._any_order else np.argsort(chosen)
         if uniform:
             owners, lengths = candidates.processes[chosen[order]], self._lengths(rows[chosen[order]])
             order = order[deal(owners, layout, lengths, candidates.rng)]
@@ -119,6 +119,11 @@ class Planner:
         else:
             sizes = batch_sizes(count, layout, self._limits(window, chosen[order]))
         return window.fill(rows[chosen[order]], sizes, weights[order] if window.merged > 1 else None)
+
+    @property
+    def _any_order(self) -> bool:
+        """Whether a window's rows may change places."""
+        return self.source.shuffles or self.source.streams
 
     @property
     def _trusted(self) -> bool:
@@ -168,7 +173,7 @@ class Planner:
     def _lengths(self, rows: np.ndarray) -> np.ndarray | None:
         """The lengths to batch `rows` by, where that is possible and changes no row's share of the loss."""
         state = self.state
-        if state.selector is None or state.task is None or not state.task.per_row_loss or not self.source.shuffles:
+        if state.selector is None or state.task is None or not state.task.per_row_loss or not self._any_order:
             return None
         lengths = state.selector.table.lengths[rows]
         return lengths if lengths[lengths > 0].size and np.ptp(lengths[lengths > 0]) else None

@@ -4,7 +4,7 @@ Weights reach the gradient in one way: autograd scales each row's gradient as it
 changes, so any loss works, whether the model computes it or the caller does.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..introspect.graph import Edge, LossGraph, flows_through, origin, trace
+from ..errors import Unsupported
+from ..introspect.graph import Edge, LossGraph, end_of, flows_through, origin, trace
 from ..introspect.labels import find_labels
 from ..introspect.model import infer_task
-from ..introspect.outputs import float_tensors, locate, replaced
-from ..tasks import Task
+from ..introspect.outputs import locate, replaced
+from ..tasks import Classless, Example, Task
 
 
 @dataclass
@@ -28,6 +29,7 @@ class ModelInfo:
     keys: list[str]
     named_task: str | None
     task: Task | None = None
+    label_names: Sequence[Any] = ()
     fused: bool | None = None
     """The model's own loss does not pass through the logits that it returns, as far as autograd shows."""
     loss_gap: Any = 0.0
@@ -41,11 +43,12 @@ class Pass:
     """One call of the model."""
 
     logits: Tensor
+    """As the task has reduced them, without their graph."""
     key: Any
     target: Tensor | None
     given: list[Tensor]
-    others: dict[Any, Tensor]
-    """Its other outputs with a value for each row."""
+    others: dict[Edge, Any]
+    """Where its other outputs with a value for each row come from, and their keys."""
     edges: list[Edge] = field(default_factory=list)
     sure: bool = False
     """It was given one of the batch's own tensors."""
@@ -76,9 +79,10 @@ class Probe:
 
     info: ModelInfo
     batch: Any
-    labels: Tensor
+    rows: int
+    labels: Tensor | None
     """As the batch had them, before the step could pop or mix them."""
-    own: Tensor
+    own: Tensor | None
     """As the rows had them, before the collator could mix them."""
     weights: Tensor | None = None
     fading: bool = False
@@ -89,11 +93,15 @@ class Probe:
     passes: list[Pass] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     gradient: Tensor | None = None
-    """At the logits, once a backward pass has reached them."""
+    """At the logits, once a backward pass has reached them, if it is small."""
     norms: Tensor | None = None
     """Of each row's gradient, before its weight."""
+    upstream: Tensor | None = None
+    """What the gradient was multiplied by, beyond the mean over the batch."""
     values: dict[str, Tensor] | None = None
     graph: LossGraph | None = None
+    obstacle: Unsupported | None = None
+    _scored: tuple[Tensor, Tensor, Tensor] | None = None
     handles: list[Any] = field(default_factory=list)
 
     @contextmanager
@@ -122,59 +130,68 @@ class Probe:
 
     def scored(self) -> tuple[Tensor, Tensor, Tensor]:
         """What a task measures: the scored pass's logits, its target, and the rows' own labels."""
-        first = self.own_passes[0]
-        target = first.target if first.target is not None else find_labels(self.batch, self.info.keys)
-        fits = isinstance(target, Tensor) and target.shape[:1] == self.labels.shape[:1]
-        target = moved(target if fits else self.labels, first.logits.device)
-        # Hard labels that the step swapped in are what the rows were trained on.
-        return (
-            first.logits.detach(),
-            target,
-            target if target.shape == self.own.shape else moved(self.own, target.device),
-        )
+        if self._scored is None:
+            first = self.own_passes[0]
+            target = first.target if first.target is not None else find_labels(self.batch, self.info.keys)
+            target = target if isinstance(target, Tensor) and target.shape[:1] == (self.rows,) else self.labels
+            target = first.logits if target is None else moved(target, first.logits.device)
+            # Hard labels that the step swapped in are what the rows were trained on.
+            own = target if self.own is None or target.shape == self.own.shape else moved(self.own, target.device)
+            self._scored = first.logits, target, own
+        return self._scored
 
     def measure(self) -> dict[str, Tensor]:
-        assert self.info.task is not None
-        self.values = self.values or self.info.task.measure(*self.scored())
+        task, (logits, target, own) = self.info.task, self.scored()
+        assert task is not None
+        if isinstance(task, Classless):  # not kept, since another head's gradient may follow
+            return task.measure(logits, target, self.difficulty())
+        self.values = self.values or task.measure(logits, target, own)
         return self.values
 
     def on_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
-        info, rows = self.info, len(self.labels)
-        loss_key, loss, key, logits = locate(output, rows)
+        info, rows = self.info, self.rows
+        loss_key, loss, keys, tensors = locate(output, rows)
         # A pass without gradients (a teacher, pseudo-labels, an evaluation) trains on nothing.
-        if logits is None or logits.grad_fn is None:
+        if not keys or (logits := tensors.pop(key := keys[0])).grad_fn is None:
             return None
-        info.task = info.task or infer_task(info.named_task, info.model, logits, self.own)
+        if info.task is None:
+            batch = {**self.batch, **kwargs} if isinstance(self.batch, Mapping) else kwargs
+            seen = Example(info.model, batch, rows, self.own, info.label_names, logits.detach(), key, len(keys) > 1)
+            try:
+                info.task = infer_task(info.named_task, seen)
+            except Unsupported as error:  # raised after the step, which may still count
+                self.obstacle = error
+                return None
+        if len(logits) != rows * info.task.copies:
+            return None
         target = find_labels(kwargs, info.keys)
+        target = target if isinstance(target, Tensor) and len(target) == rows else None
         given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-        others = {
-            name: value
-            for name, value in float_tensors(output).items()
-            if name not in (key, loss_key) and value.shape[:1] == (rows,) and value.grad_fn is not None
-        }
-        this = Pass(logits, key, target if isinstance(target, Tensor) and len(target) == rows else None, given, others)
-        this.sure, this.edges = any(value is tensor for value in given for tensor in self.tensors), [origin(logits)]
+        others = {origin(v): name for name, v in tensors.items() if v.shape[:1] == (rows,) and v.grad_fn is not None}
+        held = info.task.reduce(logits.detach(), self.labels if target is None else target)  # type: ignore[arg-type]
+        this = Pass(held, key, target, given, others, [origin(logits)])
+        this.sure = any(value is tensor for value in given for tensor in self.tensors)
         self.passes.append(this)
-        if self.weights is not None and loss is not None and loss.requires_grad:
-            info.fused = not flows_through(loss, this.edges[0]) if info.fused is None else info.fused
+        self._scored = None
+        if self.weights is not None and loss is not None and loss.requires_grad and info.task.num_classes:
+            info.fused = not flows_through(end_of(loss), this.edges[0]) if info.fused is None else info.fused
             if info.fused:
-                return replaced(output, dict(zip((loss_key, key), self._unfused(this, loss, kwargs), strict=True)))
+                unfused = self._unfused(this, logits, loss, kwargs)
+                return replaced(output, dict(zip((loss_key, key), unfused, strict=True)))
         self._intercept(this, this.edges[0])
         return None
 
     def on_loss(self, loss: Tensor) -> LossGraph:
         """Find which outputs `loss` uses, and weight those beside the logits too."""
         passes = self.own_passes
-        others = {origin(value): (each, name) for each in passes for name, value in each.others.items()}
+        others = {edge: (each, name) for each in passes for edge, name in each.others.items()}
         edges = {edge for each in passes for edge in each.edges}
         graph = trace(loss, edges | others.keys())
         if used := [(edge, *others[edge]) for edge in others if edge in graph.reached and edge not in edges]:
             names = tuple(name for _, _, name in used)
             if names not in self.info.nested:
-                tensors = [passes[0].logits, *(each.others[name] for _, each, name in used)]
-                self.info.nested[names] = any(
-                    a is not b and flows_through(a, origin(b)) for a in tensors for b in tensors
-                )
+                ends = [passes[0].edges[0], *(edge for edge, _, _ in used)]
+                self.info.nested[names] = any(a != b and flows_through(a, b) for a in ends for b in ends)
             # Features that also feed the logits would be weighted twice.
             if self.info.nested[names]:
                 graph = graph._replace(hidden=True)
@@ -185,17 +202,22 @@ class Probe:
         return graph
 
     def add_gradient(self, gradient: Tensor) -> None:
-        norms = torch.linalg.vector_norm(gradient.reshape(len(self.labels), -1), dim=1, dtype=torch.float32)
+        norms = torch.linalg.vector_norm(self._by_row(gradient), dim=(0, 2), dtype=torch.float32)
+        if self.norms is None and gradient.ndim < 3:
+            self.gradient = gradient
         self.norms = norms if self.norms is None else self.norms.hypot(norms.to(self.norms.device))
-        self.gradient = gradient if self.gradient is None else self.gradient
 
     def difficulty(self) -> Tensor:
-        """Each row's gradient norm, as if it were alone in its batch."""
         assert self.info.task is not None
         logits, target, _ = self.scored()
         if self.norms is None:
-            return logits.new_full((len(logits),), torch.nan, dtype=torch.float32)
-        return self.norms.to(logits.device) * self.info.task.gradient_scale(logits, target)
+            return logits.new_full((self.rows,), torch.nan, dtype=torch.float32)
+        norms = self.norms if self.upstream is None else self.norms / self.upstream.to(self.norms.device)
+        return self.info.task.difficulty(logits, target, norms.to(logits.device))
+
+    def _by_row(self, gradient: Tensor) -> Tensor:
+        assert self.info.task is not None
+        return gradient.reshape(self.info.task.copies, self.rows, -1)
 
     def _intercept(self, owner: Pass, edge: Edge, less: int = 0) -> None:
         """When the gradient arrives at `edge`, note its norms, and scale it by the weights minus `less`."""
@@ -211,7 +233,7 @@ class Probe:
             if self.weights is None:
                 return None
             factors: Any = self._row_weights(gradient.device)[:, None] if own else 1.0
-            scaled = gradient.reshape(len(self.labels), -1) * (factors - less if less else factors)
+            scaled = self._by_row(gradient) * (factors - less if less else factors)
             return (*gradients[:index], scaled.to(gradient.dtype).view(gradient.shape), *gradients[index + 1 :])
 
         self.handles.append(node.register_prehook(scale))
@@ -224,14 +246,14 @@ class Probe:
             weights = weights / ((weights - 1) * misses + 1).clamp(min=1e-12)
         return weights if self.merged == 1 else weights / self.merged
 
-    def _unfused(self, this: Pass, loss: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def _unfused(self, this: Pass, logits: Tensor, loss: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """A loss and logits whose gradients can be weighted. The loss must equal the task's usual one.
 
         It gains a term of value 0, whose gradient is the one that the weights would have added.
         """
-        assert self.info.task is not None
-        inner, outer = this.logits.clone(), this.logits.clone()
-        this.edges = [(inner.grad_fn, 0), (outer.grad_fn, 0), (loss.grad_fn, loss.output_nr)]  # type: ignore[list-item]
+        assert self.info.task is not None and self.labels is not None
+        inner, outer = logits.clone(), logits.clone()
+        this.edges = [end_of(inner), end_of(outer), end_of(loss)]
         self._intercept(this, this.edges[0], less=1)
         self._intercept(this, this.edges[1])
         # DataParallel returns a mean for each replica's rows.

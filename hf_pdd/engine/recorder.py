@@ -1,6 +1,5 @@
 """Collecting per-sample statistics from the batches that go through the model, without waiting for the device."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..errors import Unsupported
 from ..introspect.labels import find_labels
 from ..introspect.model import are_class_scores
 from ..introspect.outputs import reordered
-from ..tasks import NoClasses, SingleLabel
+from ..tasks import Classless, NoClasses, SingleLabel
 from ..tasks.base import Stats
 from .batches import Window
 from .loader import Batch
@@ -33,45 +33,41 @@ def concatenated(parts: list[Stats]) -> Stats:
 
 def new_probe(info: ModelInfo, inputs: Any, batch: Batch) -> Probe:
     labels, rows = find_labels(inputs, info.keys), len(batch.positions)
-    if not isinstance(labels, Tensor) or labels.ndim == 0:
-        found = f"has the keys {list(inputs)}" if isinstance(inputs, Mapping) else f"is a {type(inputs).__name__}"
-        raise ValueError(
-            f"PDD needs a tensor of labels, but the batch {found}. Call the column `labels`, or name it in "
-            "label_names=[...] of TrainingArguments or Engine. For a task without class labels, such as "
-            "question answering, use Trainer."
+    labels = labels if isinstance(labels, Tensor) and labels.ndim else None
+    if labels is not None and len(labels) != rows:
+        raise Unsupported(
+            f"The collator made {len(labels)} rows of labels from {rows} rows, as when it packs sequences, so PDD "
+            "cannot tell which prediction is whose."
         )
-    if len(labels) != rows:
-        raise ValueError(
-            f"The collator made {len(labels)} rows of labels from {rows} rows, so PDD cannot tell which "
-            "prediction is whose. Keep one row for each, or use Trainer."
-        )
-    mixed = batch.classes is not None and labels.numel() > rows
-    return Probe(info, inputs, labels, torch.tensor(batch.classes) if mixed else labels)
+    mixed = labels is not None and batch.classes is not None and labels.numel() > rows
+    return Probe(info, inputs, rows, labels, torch.tensor(batch.classes) if mixed else labels)
 
 
 def check_first(probe: Probe, weighted: bool) -> None:
     """Refuse what PDD cannot follow, before the first optimizer step. Settle whether the outputs are logits."""
     if not probe.passes:
-        raise ValueError(
+        raise probe.obstacle or Unsupported(
             "PDD saw no logits in this training step. Call the `model` that the step is given, as `model(...)` "
-            f"and not `model.forward(...)`, on the batch's {len(probe.labels)} rows (once for each copy, if you "
+            f"and not `model.forward(...)`, on the batch's {probe.rows} rows (once for each copy, if you "
             "repeat them). It must return logits that carry gradients: as a tensor, under the key 'logits', or "
             "after the loss in a tuple."
         )
-    if weighted and probe.gradient is None:
-        raise ValueError(
+    if weighted and probe.norms is None:
+        raise Unsupported(
             "PDD's row weights cannot reach the gradient, since the loss does not depend on the logits that the "
             f"model returns. Return the logits that the loss uses, or use {UNWEIGHTED}."
         )
     first, info = probe.own_passes[0], probe.info
     if reordered(probe.tensors, first.given):
-        raise ValueError(
+        raise Unsupported(
             "The training step reorders the batch before the model sees it, so PDD cannot tell which prediction "
             "is whose. Sort the rows in the collator instead."
         )
     unnamed = isinstance(info.task, SingleLabel) and first.key != "logits" and info.named_task is None
-    if unnamed and probe.gradient is not None and not are_class_scores(probe.gradient, probe.own):
-        info.task, probe.values = NoClasses(0), None
+    if probe.gradient is not None and info.task is not None:
+        scores = not unnamed or probe.own is None or are_class_scores(probe.gradient, probe.own)
+        if not (scores and info.task.confirmed(probe.gradient)):
+            info.task, probe.values = NoClasses(0, copies=info.task.copies), None
 
 
 @dataclass
@@ -95,12 +91,12 @@ class Recorder:
 
     def add(self, probe: Probe, batch: Batch, loss: Tensor, difficulty: Tensor | None) -> None:
         # A sum is a new tensor: CUDA graphs write the next step's loss and logits to the same memory.
-        lost = probe.weights is not None and probe.gradient is None
-        health = loss.detach().sum() * torch.nan if lost else loss.detach().sum()
+        health, lost = loss.detach().sum(), probe.weights is not None and probe.norms is None
+        health = health * torch.nan if lost else health
         self._entries.append(_Entry(batch._replace(inputs=None), difficulty, health))
         logits, target, own = tensors = probe.scored()
         # With more than a class id a row, rounding would depend on where a checkpoint falls.
-        if probe.values is not None or target.numel() > len(target):
+        if probe.values is not None or target.numel() > len(target) or isinstance(self.info.task, Classless):
             self._measure_waiting()
             self._keep(probe.measure())
             return

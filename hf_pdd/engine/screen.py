@@ -43,9 +43,10 @@ class Screener:
             lengths = np.maximum(row_facts.lengths(list(items.values())), 1)
             order = np.argsort(-lengths, kind="stable")
             rows, lengths, recorder, start = np.array(list(items))[order], lengths[order], Recorder(self.info), 0
+            times = self.info.task.screen_batches if self.info.task else 1
             while start < len(rows):
-                # Twice a training batch's padded size. Finding the heads takes a whole graph, so two rows do for it.
-                size = self.batch_size * min(2 * lengths[0] // lengths[start], 8) if heads else 2
+                # Shorter rows come in larger batches. Finding the heads takes a whole graph, so two rows do for it.
+                size = self.batch_size * min(times * lengths[0] // lengths[start], 4 * times) if heads else 2
                 part = rows[start : start + size].tolist()
                 self._run(
                     self.fetcher.collate([row_facts.copied(items[row]) for row in part], part, start),

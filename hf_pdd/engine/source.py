@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
+from ..errors import Unsupported
 from ..introspect.labels import label_digest
 from .batches import BatchLayout, cut
 from .processes import gather, rank_and_count
+from .stream import StreamRows
 
 
-def refuse_streams(dataset: Any) -> None:
-    if isinstance(dataset, IterableDataset) or (dataset is not None and not hasattr(dataset, "__len__")):
-        raise ValueError(
-            "PDD picks rows by number, which a streaming (iterable) data set does not allow. Load it without "
-            "streaming=True, or give it __len__ and __getitem__."
+def check_loader(loader: Any) -> None:
+    prepared = isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
+    if not prepared and getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
+        raise Unsupported(
+            f"PDD cannot choose the rows of a {type(loader).__name__}, which has its own way to iterate. Return "
+            "a torch DataLoader from get_train_dataloader, and do the extra work in its collate_fn."
         )
 
 
@@ -25,17 +28,10 @@ class Source:
     """Reads a `DataLoader`'s sampler. `batch_size` stands in where a batch sampler has no fixed one."""
 
     def __init__(self, loader: Any, keys: list[str], accumulation: int, batch_size: int | None) -> None:
-        prepared = isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
-        if not prepared and getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
-            raise TypeError(
-                f"PDD cannot choose the rows of a {type(loader).__name__}, which has its own way to iterate. Return "
-                "a torch DataLoader from get_train_dataloader, and do the extra work in its collate_fn."
-            )
-        refuse_streams(loader.dataset)
         self.loader, self.keys, self.num_rows = loader, keys, len(loader.dataset)
-        self.epoch_batches = len(loader)
+        self.epoch_batches, self.streams = len(loader), isinstance(loader.dataset, StreamRows)
         self.device: torch.device | None = None
-        if prepared:
+        if isinstance(loader, DataLoaderShard | DataLoaderDispatcher):
             self.device = getattr(loader, "device", None) or loader.state.device
 
         batcher = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
@@ -51,7 +47,12 @@ class Source:
 
     @cached_property
     def digest(self) -> str | None:
-        return label_digest(self.loader.dataset, self.keys)
+        return "stream" if self.streams else label_digest(self.loader.dataset, self.keys)
+
+    def release(self, start: int) -> None:
+        """The rows of the epoch before `start` are done with."""
+        if self.streams:
+            self.loader.dataset.release(start)
 
     @property
     def generators(self) -> list[torch.Generator]:

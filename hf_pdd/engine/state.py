@@ -107,7 +107,8 @@ class RunState:
 
     def set_task(self, task: Task) -> Selector:
         """Set up what had to wait for the number of classes."""
-        scorer = build_scorer(self.config.metric, task.num_classes, task.many_classes)
+        # Without classes, all rows are one group, scored by the share that is right.
+        scorer = build_scorer(self.config.metric, task.num_classes, task.many_classes) if task.num_classes else None
         self.task, self.history.task = task, task.name
         self.selector = Selector(
             self.rule,
@@ -117,7 +118,7 @@ class RunState:
             self.seed,
             scorer,
             task.many_classes,
-            self.history.settings["metric"],
+            self.history.settings["metric"] if task.num_classes else "recall",
             self.fixed_rows,
         )
         return self.selector

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..introspect.model import check_labels
+from ..errors import Unsupported
 from ..selection.rule import WindowRule
-from ..tasks import NoClasses, SingleLabel
+from ..tasks import Classless, NoClasses, SingleLabel
 from . import merge, messages
 from .batches import Window
 from .loader import Batch
@@ -42,10 +42,10 @@ class Stepper:
         self.observed = Observed()
         self.unmerged: str | None = None
         """The optimizer's name, if its steps cannot be merged."""
-        self._checked = False
+        self._checked = self._unwatched = False
         self._updates: int | None = None
         self._counted = -1
-        self._upstream: list[Tensor] = []
+        self._batches = self._backwards = 0
 
     @property
     def _measures(self) -> bool:
@@ -56,38 +56,50 @@ class Stepper:
         self, model: nn.Module, inputs: Any, batch: Batch, window: Window, batches: int
     ) -> Iterator[list[Tensor]]:
         """Around the forward and backward passes of one of a step's `batches`. Append its loss to the yielded list."""
-        probe, rule, first = new_probe(self.info, inputs, batch), self.state.rule, not self._checked
-        if first:
-            check_labels(probe.labels, inputs)
+        losses: list[Tensor] = []
+        probe = None
+        with self._or_unwatched():
+            probe = None if self._unwatched else new_probe(self.info, inputs, batch)
+        if probe is None:
+            yield losses
+            return
+        rule, first = self.state.rule, not self._checked
         if window.weights is not None:
             probe.weights, probe.fading = torch.from_numpy(window.weights[batch.positions]), rule.fading
         elif rule.weighted and (first or self.info.fused):
             probe.weights = torch.ones(len(batch.positions))  # They change nothing, but show that later ones work.
         probe.merged, probe.wants_gradient = window.merged, first or self._measures
         self.observed.row_bytes = max(self.observed.row_bytes, batch.row_bytes)
-        self.probe, self._upstream, losses = probe, [], []  # type: ignore[var-annotated]
+        self.probe, self._batches, self._backwards = probe, batches, 0
         try:
             with probe.attached(model):
                 yield losses
         finally:
             self.probe = None
         if first:
-            check_first(probe, probe.weights is not None)
+            with self._or_unwatched():
+                check_first(probe, probe.weights is not None)
             self.observed.sequences = bool(batch.lengths.any())
             if self.windowed and isinstance(self.info.task, NoClasses):
-                self.observed.blind = messages.NO_CLASSES
-        if not probe.passes:
-            return  # The step skipped this batch, as after running out of memory.
-        if self._measures and probe.graph is None and probe.gradient is not None:
+                self.observed.blind = self.observed.blind if self._unwatched else messages.NO_CLASSES
+        if not probe.passes or self._unwatched:
+            return  # The step may have skipped this batch, as after running out of memory.
+        if self._measures and probe.graph is None and probe.norms is not None:
             self.observed.blind = messages.UNSEEN_BACKWARD
-        difficulty = probe.difficulty() if self.windowed else None
-        if difficulty is not None and self._upstream:
-            # Take out a gradient scaler's factor, the merged step's, and the mean over the step's batches.
-            difficulty = difficulty * (batches / self._upstream[0].to(difficulty.device))
-        self.recorder.add(probe, batch, losses[0], difficulty)
+        self.recorder.add(probe, batch, losses[0], probe.difficulty() if self.windowed else None)
         if first:
             self._checked = True
             self.recorder.peek(window)  # for its checks, which must come before the first optimizer step
+
+    @contextmanager
+    def _or_unwatched(self) -> Iterator[None]:
+        """What the first batch shows that PDD cannot follow is trained as Trainer would train it."""
+        try:
+            yield
+        except Unsupported as error:
+            if self._checked or not self.state.config.may_train_all:
+                raise
+            self.observed.blind, self.info.task, self._unwatched = str(error).removesuffix("."), NoClasses(0), True
 
     def before_backward(self, loss: Tensor) -> Tensor:
         """The loss to run the backward pass on."""
@@ -102,6 +114,8 @@ class Stepper:
         graph = probe.on_loss(loss)
         if self._measures and graph.hidden:
             self.observed.blind = messages.UNSEEN_TERM
+        if self._measures and isinstance(self.info.task, Classless) and graph.mixes_rows:
+            self.observed.blind = messages.MIXED_ROWS
         for weights in graph.class_weights if self._measures and not self._checked else ():
             # Such a row turns down the rest of its batch. Thinning would put one into far more of the batches.
             if (
@@ -111,15 +125,21 @@ class Stepper:
                 self.observed.blind = messages.HEAVY_CLASS
         if graph.reached and not self.info.fused:
             self.observed.formula = (
-                sorted(graph.formula + (self.observed.formula or [])) if self._upstream else graph.formula
+                sorted(graph.formula + (self.observed.formula or [])) if self._backwards else graph.formula
             )
-        loss.register_hook(self._upstream.append)
-        return loss if probe.merged == 1 else loss * min(probe.merged, merge.MOST_MERGED) ** 0.5
+        if not self._backwards:
+            batches = self._batches
+            # A gradient scaler's factor and the merged step's. The loss is already a mean over the step's batches.
+            loss.register_hook(
+                lambda gradient: setattr(probe, "upstream", gradient / batches if batches > 1 else gradient)
+            )
+        self._backwards += 1
+        return loss if probe.merged == 1 else loss * merge.steps_in(probe.merged) ** 0.5
 
     @contextmanager
     def updating(self, optimizer: Any, window: Window) -> Iterator[None]:
         """Around `optimizer.step()`."""
-        progress, count = self.state.progress, min(window.merged, merge.MOST_MERGED)
+        progress, count = self.state.progress, merge.steps_in(window.merged)
         inner = merge.bare(optimizer)
         if self._updates is None:
             # Read once, since it may lie on the device.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 from transformers import Trainer, TrainerControl
 from transformers.trainer import TRAINER_STATE_NAME
@@ -15,6 +16,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from ..config import PDDConfig
 from ..engine.engine import Engine
 from ..engine.state import RunState
+from ..errors import Unsupported
 from ..overrides import overridden
 from ..selection.history import History
 from . import resume
@@ -75,29 +77,24 @@ class LoopHooks(Trainer):
         resume_from_checkpoint: str | None,
         trial: Any,
     ) -> tuple[int, int]:
-        super()._init_training_state(
+        theirs = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
         )
         adapter, args = self._pdd, self.args
-        assert adapter is not None
+        if adapter is None:  # a second attempt at a run that is left to Trainer
+            return theirs
         adapter.attempt.close()
-        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
-            raise ValueError("PDD needs each process to hold whole rows of its own. Use data parallelism alone.")
-        engine = adapter.engine = Engine(
-            self.model,
-            adapter.loader,
-            ScreeningLoss(self),
-            config=self.pdd_config,
-            accumulation=args.gradient_accumulation_steps,
-            max_steps=max_steps,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            accelerator=self.accelerator,
-            label_names=self.label_names,
-            batch_size=args.train_batch_size,
-            no_screen=obstacle_to_screening(self, bool(self.pdd_config.screen)),
-            # Printed as Trainer prints its own entries: its logger hides all but warnings by default.
-            log=(lambda line: None) if args.log_level in ("error", "critical") else tqdm.write,
-        )
+        # Printed as Trainer prints its own entries: its logger hides all but warnings by default.
+        log = (lambda line: None) if args.log_level in ("error", "critical") else tqdm.write
+        try:
+            engine = adapter.engine = self._pdd_engine(adapter.loader, max_steps, log)
+        except Unsupported as error:
+            if not self.pdd_config.may_train_all:
+                raise
+            if args.should_log:
+                log(f"PDD: every row is trained on, by Trainer's own loop. {error}")
+            self._pdd, self._pdd_run, self.pdd_history = None, None, History(settings=self.pdd_config.resolved())
+            return theirs
         adapter.attempt.callback(engine.feeder.loader.close)
         if resume_from_checkpoint is not None:
             allow_numbered_cpu()
@@ -116,8 +113,33 @@ class LoopHooks(Trainer):
         unfinished = progress.client.get("in_epoch") and progress.position % num_update_steps_per_epoch == 0
         return engine.epoch - bool(unfinished and progress.position and not engine.state.in_round), 0
 
+    def _pdd_engine(self, loader: Any, max_steps: int, log: Callable[[str], None]) -> Engine:
+        args = self.args
+        if self.get_tp_size() * self.get_cp_size() * self.get_sp_size() > 1:
+            raise Unsupported("PDD needs each process to hold whole rows of its own, as under data parallelism alone.")
+        if isinstance(getattr(loader, "dataset", None), IterableDataset) and "epoch" in (
+            args.eval_strategy,
+            args.save_strategy,
+        ):
+            raise Unsupported("PDD does not see where a stream's epochs end. Evaluate and save by steps.")
+        return Engine(
+            self.model,
+            loader,
+            ScreeningLoss(self),
+            config=self.pdd_config,
+            accumulation=args.gradient_accumulation_steps,
+            max_steps=max_steps,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            accelerator=self.accelerator,
+            label_names=self.label_names,
+            batch_size=args.train_batch_size,
+            no_screen=obstacle_to_screening(self, bool(self.pdd_config.screen)),
+            log=log,
+        )
+
     def _run_epoch(self, **kwargs: Any) -> None:
-        assert self._pdd is not None
+        if self._pdd is None:
+            return super()._run_epoch(**kwargs)
         adapter, engine, epoch = self._pdd, self._pdd.engine, kwargs["epoch"]
         progress = engine.state.progress
         if adapter.replay is not None:

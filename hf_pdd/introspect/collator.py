@@ -30,7 +30,8 @@ class Collator:
         before = scalars or label_sums(find_labels(item, self.keys) for item in present)
         batch = self._collate(items, find_labels(present[0], self.keys))
         labels = find_labels(batch, self.keys)
-        if before and isinstance(labels, Tensor) and labels.ndim and (not scalars or labels.numel() == len(labels)):
+        rows = isinstance(labels, Tensor) and labels.ndim and not (len(labels) == 1 < len(order) <= labels.numel())
+        if before and rows and (not scalars or labels.numel() == len(labels)):  # Packed rows are not followed.
             after = labels.reshape(-1).tolist() if scalars else label_sums(labels.cpu().numpy())
             if (moved := self._moved(present, batch, before, after, bool(scalars))) is not None:
                 order, scalars = order[moved], scalars and [scalars[index] for index in moved]

@@ -28,9 +28,13 @@ def origin(logits: Tensor) -> Edge:
     return node, output
 
 
-def flows_through(loss: Tensor, edge: Edge) -> bool:
-    """Whether the gradient of `loss` passes `edge`. It does not where torch.compile has fused the two."""
-    return any(found == edge for _, found in _walk((loss.grad_fn, loss.output_nr), {edge}))
+def end_of(tensor: Tensor) -> Edge:
+    return tensor.grad_fn, tensor.output_nr  # type: ignore[return-value]
+
+
+def flows_through(start: Edge, edge: Edge) -> bool:
+    """Whether the gradient from `start` passes `edge`. It does not where torch.compile has fused the two."""
+    return any(found == edge for _, found in _walk(start, {edge}))
 
 
 def nearest_module(model: nn.Module, edge: Edge) -> str | None:
@@ -50,13 +54,18 @@ class LossGraph(NamedTuple):
     class_weights: list[Tensor]
     """Of each cross-entropy that divides by the sum of its batch's weights."""
 
+    @property
+    def mixes_rows(self) -> bool:
+        """Whether the loss takes products of rows with one another, as for in-batch negatives."""
+        return any(name.startswith(("Mm", "Bmm", "Addmm", "Mv", "Cdist", "EuclideanDist")) for name in self.formula)
+
 
 def trace(loss: Tensor, outputs: Collection[Edge]) -> LossGraph:
     """Follow `loss` back to the model's `outputs`."""
     users: dict[Any, list[Any]] = defaultdict(list)
     reached: dict[Edge, None] = {}
     pending = []
-    for user, edge in _walk((loss.grad_fn, loss.output_nr), outputs):
+    for user, edge in _walk(end_of(loss), outputs):
         if edge in outputs:
             reached[edge] = None
             pending.append(user)

@@ -6,47 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..tasks import TASK_TYPES, Task
+from ..errors import Unsupported
+from ..tasks import TASK_TYPES, Example, Task
 
-_PLAIN = "PDD needs classes to score; train this model with Trainer."
 _LEAST_PARAMETERS = 1_000_000
 
 
-def check_model(model: nn.Module) -> None:
-    if getattr(getattr(model, "config", None), "problem_type", None) == "regression":
-        raise ValueError(f"The model is set up for regression (config.problem_type). {_PLAIN}")
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
-    if head is not None:
-        raise ValueError(f"{type(model).__name__} is a language model: it predicts words, not labels. {_PLAIN}")
-
-
-def check_labels(labels: Tensor, batch: Any) -> None:
-    """What can be refused before the model sees the labels, and fails less clearly."""
-    if labels.is_floating_point() and labels.numel() == len(labels) and (labels != labels.round()).any():
-        raise ValueError(f"The labels are real numbers, which means regression. {_PLAIN}")
-    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
-    if isinstance(tokens, Tensor) and tokens.ndim == 2 and tokens.shape == labels.shape and (labels > 1).any():
-        for shift in (0, 1):
-            targets, words = labels[:, : labels.shape[1] - shift], tokens[:, shift:]
-            if ((targets == words) | (targets < 0)).all() and (targets > 1).any():
-                raise ValueError(f"The labels are the input tokens, as for a language model. {_PLAIN}")
-
-
-def infer_task(named: str | None, model: nn.Module, logits: Tensor, labels: Tensor) -> Task:
-    """The task that `logits` and `labels`, as they were before any mixing, belong to."""
-    config = getattr(model, "config", None)
-    # transformers' heads settle problem_type in their first forward pass.
-    check_model(model)
-    fitting = {name: task for name, kind in TASK_TYPES.items() if (task := kind.infer(logits, labels, config))}
-    shapes = f"logits of shape {tuple(logits.shape)} and {labels.dtype} labels of shape {tuple(labels.shape)}"
+def infer_task(named: str | None, seen: Example) -> Task:
+    tasks = filter(None, (kind.infer(seen) for kind in TASK_TYPES.values()))
+    fitting = {task.name: task for task in tasks if len(seen.logits) == task.copies * seen.rows}
+    labels = "no labels" if seen.labels is None else f"{seen.labels.dtype} labels of shape {tuple(seen.labels.shape)}"
+    shapes = f"an output of shape {tuple(seen.logits.shape)} and {labels}"
     if not fitting:
-        raise ValueError(
-            f"No task fits {shapes}. PDD supports single-label, multi-label and token classification and semantic "
-            "segmentation (with masks of rows × height × width); for regression and other tasks use Trainer."
-        )
+        fix = " If there are labels, name their column in label_names." * (seen.labels is None)
+        raise Unsupported(f"No task that PDD knows fits {shapes}.{fix}")
     if named is not None and named not in fitting:
         raise ValueError(f"task={named!r} does not fit {shapes}. Use task={next(iter(fitting))!r}.")
-    return fitting[named or (next(iter(fitting)) if len(fitting) == 1 else _one_or_many(config, labels))]
+    if named is None and list(fitting) == ["multi_label", "single_label"] and seen.labels is not None:
+        named = _one_or_many(seen.config, seen.labels)
+    return fitting[named or next(iter(fitting))]
 
 
 def are_class_scores(gradient: Tensor, labels: Tensor) -> bool:
@@ -83,12 +61,7 @@ def _one_or_many(config: Any, labels: Tensor) -> str:
     fractional = bool(((labels > 0) & (labels < 1)).any())
     if sums_to_one == fractional:
         return "single_label" if fractional else "multi_label"
-    if fractional:
-        raise ValueError(
-            "The labels are fractions, as for regression, which needs Trainer. If they are soft labels, name the "
-            "task: PDDConfig(task='multi_label')."
-        )
-    raise ValueError(
+    raise Unsupported(
         "Each row of the first batch has exactly one of its labels set, which fits two tasks. Name yours: "
         "PDDConfig(task='single_label') or PDDConfig(task='multi_label')."
     )

@@ -7,46 +7,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import flows_through, origin
+from .graph import end_of, flows_through, origin
 
 Key = str | int | None
 
 
-def locate(output: Any, rows: int) -> tuple[Key, Tensor | None, Key, Tensor | None]:
-    """The key and value of the loss, then of the logits for a batch of `rows`. A bare tensor has no key."""
-    if isinstance(output, Tensor):
-        return None, None, None, output if output.shape[:1] == (rows,) else None
-    if not isinstance(output, Mapping | tuple | list):
-        return None, None, None, None
+def locate(output: Any, rows: int) -> tuple[Key, Tensor | None, list[Key], dict[Key, Tensor]]:
+    """The loss's key and value; the keys that may be the logits', best first; and all float outputs.
 
-    named, tensors = isinstance(output, Mapping), float_tensors(output)
+    A bare tensor has the key `None`. A reward model's logits hold each row twice.
+    """
+    named, tensors = isinstance(output, Mapping), _float_tensors(output)
     first_is_loss = 0 in tensors and (tensors[0].ndim == 0 or (tensors[0].ndim == 1 and len(tensors) > 1))
-    loss_key: Key = "loss" if named else 0 if first_is_loss else None
+    loss_key: Key = "loss" if named else 0 if first_is_loss else -1
     loss = tensors.pop(loss_key, None)
-    keys = [key for key, value in tensors.items() if value.shape[:1] == (rows,)]
-    if named and "logits" in tensors:
-        keys = ["logits"] if "logits" in keys else []
+    keys = [key for key, value in tensors.items() if value.shape[:1] == (rows,) or value.shape == (2 * rows, 1)]
+    if usual := [key for key in ("logits", "log_probs") if key in tensors]:
+        keys = [key for key in keys if key == usual[0]]
     elif len(keys) > 1:
         keys = [key for key in keys if not any(_feeds(tensors[key], tensors[other]) for other in keys)]
-        # In a tuple the logits come first, by Trainer's convention. Other names say nothing.
-        keys = [] if named and len(keys) > 1 else keys
-    return (loss_key, loss, keys[0], tensors[keys[0]]) if keys else (loss_key, loss, None, None)
+    # In a tuple the logits come first, by Trainer's convention. Other names say nothing.
+    return loss_key, loss, keys if named else keys[:1], tensors
 
 
-def float_tensors(output: Any) -> dict[Key, Tensor]:
-    entries: Any = (
-        output.items()
-        if isinstance(output, Mapping)
-        else enumerate(output)
-        if isinstance(output, tuple | list)
-        else ()
-    )
+def _float_tensors(output: Any) -> dict[Key, Tensor]:
+    entries: Any = output.items() if isinstance(output, Mapping) else [(None, output)]
+    entries = enumerate(output) if isinstance(output, tuple | list) else entries
     return {key: value for key, value in entries if isinstance(value, Tensor) and value.is_floating_point()}
 
 
 def _feeds(features: Tensor, other: Tensor) -> bool:
     """Whether `other` was computed from `features`, which are then not the logits."""
-    return features.shape != other.shape and features.grad_fn is not None and flows_through(other, origin(features))
+    return (
+        features.shape != other.shape
+        and features.grad_fn is not None
+        and flows_through(end_of(other), origin(features))
+    )
 
 
 def replaced(output: Any, values: dict[Any, Tensor]) -> Any:

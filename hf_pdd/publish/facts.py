@@ -23,6 +23,9 @@ _HEADS = {
     "ForAudioClassification": "audio-classification",
     "ForVideoClassification": "video-classification",
     "ForMultipleChoice": "multiple-choice",
+    "ForQuestionAnswering": "question-answering",
+    "ForCausalLM": "text-generation",
+    "ForSeq2SeqLM": "text-generation",
 }
 _TASKS = {"token": "token-classification", "segmentation": "image-segmentation"}
 _ALWAYS_SHOWN = ("num_train_epochs", "per_device_train_batch_size", "learning_rate", "lr_scheduler_type", "seed")
@@ -41,6 +44,8 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
     peft = loadable.is_peft(model)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     head = next((end for end in _HEADS for cls in type(inner).__mro__ if cls.__name__.endswith(end)), None)
+    if head is None and getattr(inner, "can_generate", bool)():
+        head = "ForSeq2SeqLM" if inner.config.is_encoder_decoder else "ForCausalLM"
     task = _first(options.get("tasks")) or _HEADS.get(head or "") or _TASKS.get(trainer.pdd_history.task)
     dataset_ids = [tag for tag in _as_list(options.get("dataset_tags")) if is_hub_id(tag)]
     # A model built from a pretrained config has that name too, but only `from_pretrained` sets this attribute.
@@ -49,7 +54,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
     # A class from outside transformers would load as the stock class that its config names.
     stock = isinstance(model, PreTrainedModel) and type(model).__module__.startswith("transformers.")
     loaders = ["peft"] if peft else ["auto"] if stock else ["state_dict"]
-    has_pipeline = head not in (None, "ForMultipleChoice")
+    has_pipeline = head not in (None, "ForMultipleChoice", "ForQuestionAnswering", "ForSeq2SeqLM")
     if "auto" in loaders and has_pipeline and (trainer.processing_class is not None or loadable.is_timm(model)):
         loaders += ["pipeline", "timm"] if loadable.is_timm(model) else ["pipeline"]
     results, best_step = _results(trainer.state, args.load_best_model_at_end)

@@ -64,10 +64,13 @@ def describe(name: str, history: History, classes: int) -> str:
     ]
     screened = ["Screened"] if history.screened else []
     part = f" ({classes} of {len(order):,}; --classes shows more)" if classes < len(order) else ""
+    head, costs = f"{head}\n  {summary.cost_sentence(history)}", ["Round", "Datapoints", *screened, "Share"]
+    if not len(order):
+        return f"{head}\n\n{_table(costs, [cells[: len(costs)] for cells in rounds])}"
     return "\n\n".join(
         [
-            f"{head}\n  {summary.cost_sentence(history)}",
-            _table(["Round", "Datapoints", *screened, "Share", "Loss", f"Mean {score}", "Above threshold"], rounds),
+            head,
+            _table([*costs, "Loss", f"Mean {score}", "Above threshold"], rounds),
             f"{score} by round on the training rows, hardest class first{part}",
             _table(["Class", *(str(record.round) for record in records), "Kept"], by_class),
         ]

@@ -86,6 +86,8 @@ class AdaptiveRule(WindowRule):
         gain = (unscreened - forecast @ price(_LEVELS))[bins]
         # An unseen row may turn out to be of a class that is kept whole.
         gain[~window.seen] *= np.average(self._class_floors(window) < 1, weights=window.class_sizes)
+        if window.needed is not None:  # those that are missed again save nothing
+            gain[window.needed] *= window.scores[0]
         return thinnable & (gain > cost) & ((bins != _UNKNOWN) | ~window.seen)
 
     def keep_probabilities(self, window: Candidates) -> np.ndarray:
@@ -102,7 +104,7 @@ class AdaptiveRule(WindowRule):
             shares = limits / limits.max()
             sizes = np.maximum(difficulty[free], _LEVELS[0]) / np.sqrt(shares)
             keep[free] = np.clip(sizes / self._scale(window, sizes, shares, limits, floors), floors, 1)
-        return keep
+        return keep if window.needed is None else np.maximum(keep, window.needed)
 
     def sample(self, window: Candidates, keep: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, float]:
         owners, memory = window.processes, window.memory

@@ -114,6 +114,8 @@ class Candidates:
     """As `Observations.memory`."""
     batch_norm: bool = False
     """Whether the model normalises by its batch's statistics."""
+    needed: np.ndarray | None = None
+    """For a task without classes, the rows that the model did not get right, which must be kept."""
 
 
 class WindowRule(Rule):

@@ -30,7 +30,7 @@ class Selector:
     Args:
         rule: Chooses the rows.
         num_rows: The length of the data set.
-        num_classes: How many classes there are.
+        num_classes: How many classes there are. With none, `label` is 0, and `prediction` 0 for a right row or -1.
         rounds: The most rounds that will run.
         seed: Seeds the rule's generator.
         scorer: Scores the classes at the end of a round, in place of `metric`.
@@ -52,6 +52,7 @@ class Selector:
         metric: str = "f1",
         fixed_rows: bool = False,
     ) -> None:
+        self.classless, num_classes = not num_classes, max(num_classes, 1)
         self.rule, self.num_rows, self.num_classes, self.rounds, self.seed = rule, num_rows, num_classes, rounds, seed
         self.scorer, self.metric = scorer, metric
         self.table = RowTable.empty(num_rows)
@@ -107,6 +108,7 @@ class Selector:
             class_sizes=running["class_rows"] * (self.num_rows / max(float(running["rows"]), 1)),
             rng=np.random.default_rng([self.seed, number, step, 2]),
             memory=self.memory,
+            needed=self.tally.predictions[rows] < 0 if self.classless else None,  # type: ignore[index]
         )
 
     def close_window(self, rows: np.ndarray) -> None:
@@ -164,13 +166,14 @@ class Selector:
             loss=float(finite.mean(dtype=np.float64)) if len(finite) else None,
             screened=screened,
         )
-        return record, selection
+        # The one group of a task without classes is not reported, nor is the loss that stands in for its own.
+        return RoundRecord(number, datapoints, [], [], [], None, screened) if self.classless else record, selection
 
     def start_round(self) -> None:
         self.table.flags[:] = self.running["pooled"][:] = 0
 
     def class_sizes(self) -> np.ndarray:
-        return np.bincount(self.tally.members()[1], minlength=self.num_classes)
+        return np.bincount(self.tally.members()[1], minlength=self.num_classes)[: 0 if self.classless else None]
 
     def doubtful_table(self, count: int, names: list[str]) -> list[tuple[int, str, str, float]]:
         """The rows most likely to be mislabelled, worst first, with their labels, predictions and scores."""

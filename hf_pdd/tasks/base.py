@@ -1,8 +1,9 @@
 """What every task provides, and what they share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -14,34 +15,74 @@ Stats = dict[str, np.ndarray]
 _MOST_FALSE_POSITIVES = 8
 
 
+class Example(NamedTuple):
+    """The first batch, from which the task is told."""
+
+    model: Any
+    batch: Mapping[Any, Any]
+    rows: int
+    labels: Tensor | None
+    """As they were before any mixing."""
+    label_names: Sequence[Any]
+    logits: Tensor
+    key: Any
+    """Of `logits` in the model's output."""
+    unranked: bool
+    """The output has several such tensors, and nothing marks one as the logits."""
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.model, "config", None)
+
+    def is_a(self, suffix: str) -> bool:
+        return any(type(module).__name__.endswith(suffix) for module in self.model.modules())
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """`measure` runs on the device and never waits for it. `finish` runs on the host, on many batches at once."""
 
     num_classes: int
     ignore_index: int = -100
+    copies: int = 1
+    """How many times over the model's outputs hold the batch's rows."""
 
     name: ClassVar[str]
     many_classes: ClassVar[bool] = True
     per_row_loss: ClassVar[bool] = True
     """The loss is a mean over rows, so a row counts the same whichever others share its batch."""
+    screen_batches: ClassVar[int] = 2
+    """A screened batch's padded size, in training batches."""
 
     @classmethod
     @abstractmethod
-    def infer(cls, logits: Tensor, labels: Tensor, config: Any) -> "Task | None":
-        """This task, if `logits` and `labels` fit it. `config` is the model's, or `None`."""
+    def infer(cls, seen: Example) -> "Task | None":
+        """This task, if the example fits it."""
+
+    def confirmed(self, gradient: Tensor) -> bool:
+        """Whether the first gradient at the logits bears the task out."""
+        return True
+
+    def reduce(self, logits: Tensor, target: Tensor) -> Tensor:
+        """What to hold of the logits during the backward pass. The methods below get this for `logits`."""
+        return logits
 
     @abstractmethod
-    def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
-        """Values for each row. `target` is what the step trained on; `own` is the labels before any mixing.
+    def measure(self, logits: Tensor, target: Tensor, own: Tensor, /) -> dict[str, Tensor]:
+        """Values for each row. `target` is what the step trained on; `own` is the labels before any mixing or, for a
+        `Classless` task, each row's difficulty.
 
         Unless `finish` is overridden: `loss`, `confidence`, `doubt` and `blank` (no label) for each row, and
         `true_positives`, `false_positives` and `false_negatives` for each row and class.
         """
 
-    @abstractmethod
     def usual_loss(self, logits: Tensor, target: Tensor) -> Tensor:
-        """The mean loss that transformers' heads use for this task."""
+        """For a task with classes, the mean loss that transformers' heads use."""
+        raise NotImplementedError
+
+    def difficulty(self, logits: Tensor, target: Tensor, norms: Tensor) -> Tensor:
+        """Each row's gradient norm, as if it were alone in its batch."""
+        return norms * self.gradient_scale(logits, target)
 
     def gradient_scale(self, logits: Tensor, target: Tensor) -> Tensor | float:
         """The factor that undoes the mean in the loss, so that gradient norms compare between batches."""
@@ -57,7 +98,7 @@ class Task(ABC):
         failed = failed | ~np.isfinite(values["loss"])
         misses[failed] += hits[failed]
         hits[failed] = alarms[failed | (positions < 0)] = 0
-        crowded = np.array([np.count_nonzero(row) for row in alarms]) > _MOST_FALSE_POSITIVES
+        crowded = alarms.astype(bool, copy=False).view(np.uint8).sum(1, np.int32) > _MOST_FALSE_POSITIVES
         pooled = alarms[crowded].sum(0, np.int32)
         alarms[crowded] = 0
         at = np.unravel_index(np.flatnonzero(hits | alarms | misses), hits.shape)

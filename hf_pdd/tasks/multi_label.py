@@ -1,41 +1,42 @@
 """Any number of classes a row."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Task, binary
+from .base import Example, Task, binary
 
 
 class MultiLabel(Task):
     name = "multi_label"
 
     @classmethod
-    def infer(cls, logits: Tensor, labels: Tensor, config: Any) -> Task | None:
+    def infer(cls, seen: Example) -> Task | None:
+        logits, labels = seen.logits, seen.labels
+        if labels is None:
+            return None
         fits = logits.ndim == 2 and logits.shape[1] > 1 and labels.shape == logits.shape and binary(labels)
         return cls(logits.shape[1]) if fits else None
 
     def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
         # Float arithmetic throughout: on a CPU it is several times faster than masks, and labels can be thousands.
+        # In place, too: a fresh array of this size costs more than an operation on it.
         logits, target = logits.float(), target.float()
         known = target.clamp(-1, 0).add_(1)
-        probability = logits.sigmoid().mul_(known)
-        errors = torch.addcmul(probability, target, known, value=-1).abs_()
-        held, found = target.clamp(min=0).round_().bool(), probability.round().bool()
-        labelled = known.sum(1)
+        labelled, work = known.sum(1), logits.sigmoid().mul_(known)
+        held, found = target > 0.5, work > 0.5
+        # The worst label, not the mean: the many absent ones would hide it.
+        doubt = work.addcmul_(target, known, value=-1).abs_().amax(1)
+        confidence = torch.abs(logits, out=work).amin(1).sigmoid_()
         # -log(sigmoid(-x)) - x * target is the cross-entropy.
-        capped = logits.clamp(max=80)
-        losses = capped.neg().sigmoid_().log_().addcmul_(capped, target).mul_(known)
+        losses = torch.neg(logits, out=work).clamp_(min=-80).sigmoid_().log_().addcmul_(logits.clamp(max=80), target)
         return {
             "true_positives": held & found,
             "false_positives": found & ~held,
             "false_negatives": held & ~found,
-            "loss": -losses.sum(1) / labelled.clamp(min=1),
-            "confidence": capped.abs_().amin(1).sigmoid_(),
-            # The worst label, not the mean: the many absent ones would hide it.
-            "doubt": errors.amax(1),
+            "loss": -losses.mul_(known).sum(1) / labelled.clamp(min=1),
+            "confidence": confidence,
+            "doubt": doubt,
             "blank": labelled == 0,
         }
 

@@ -1,13 +1,11 @@
 """One class a row."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Stats, Task, binary, two_or_more, void
+from .base import Example, Stats, Task, binary, two_or_more, void
 
 # With less of a mixed input than this, a row's own label is not what the step was about.
 _LEAST_OWN_SHARE = 0.25
@@ -18,7 +16,10 @@ class SingleLabel(Task):
     many_classes = False
 
     @classmethod
-    def infer(cls, logits: Tensor, labels: Tensor, config: Any) -> Task | None:
+    def infer(cls, seen: Example) -> Task | None:
+        logits, labels = seen.logits, seen.labels
+        if labels is None:
+            return None
         width = logits[0].numel()
         as_ids = labels.numel() == len(logits) and (width > 1 or binary(labels))
         fits = as_ids or (labels.shape == logits.shape and binary(labels))

@@ -1,12 +1,10 @@
 """One class for each token of a row."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .base import Task, two_or_more
+from .base import Example, Task, two_or_more
 
 # A class's errors in a row are averaged over at least this share of its tokens or pixels, so a stray one is no alarm.
 _LEAST_AREA = 0.01
@@ -17,12 +15,19 @@ class Token(Task):
     per_row_loss = False
 
     @classmethod
-    def infer(cls, logits: Tensor, labels: Tensor, config: Any) -> Task | None:
+    def infer(cls, seen: Example) -> Task | None:
+        logits, labels = seen.logits, seen.labels
+        if labels is None:
+            return None
         fits = logits.ndim == 3 and labels.shape == logits.shape[:2] and are_class_ids(labels, logits.shape[-1])
         return cls(max(logits.shape[-1], 2)) if fits else None
 
     def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
         return self._measure_elements(two_or_more(logits.mT), target)
+
+    def misses(self, values: dict[str, Tensor]) -> Tensor:
+        """Weights do not fade. One wrong token would turn down the whole row, which costs recall."""
+        return torch.zeros_like(values["doubt"])
 
     def gradient_scale(self, logits: Tensor, target: Tensor) -> Tensor | float:
         return (target >= 0).sum()

@@ -1,11 +1,13 @@
 """An ordinary script for `accelerate launch`. It runs every scenario in one launch, as starting up is slow."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
 
 import torch
+from task_cases import CASES
 from torch.utils.data import DataLoader, DistributedSampler
 from toys import (
     INTERVALS,
@@ -75,6 +77,17 @@ def plain_loop(folder):
     return {"trainer": weights_of(trainer).tolist(), "engine": flat(model).tolist()}
 
 
+def without_classes(folder, name):
+    settings = {"ddp_backend": "gloo", "per_device_train_batch_size": 8, "save_steps": 110, "max_steps": 130}
+    whole = CASES[name](folder, **settings, save_strategy="steps")
+    whole.train()
+    torch.distributed.barrier()
+    resumed = CASES[name](folder, **settings)
+    resumed.train(str(folder / "checkpoint-110"))
+    history = whole.pdd_history
+    return [flat(whole.model).tolist(), flat(resumed.model).tolist(), history.datapoints / history.full_datapoints]
+
+
 def main(folder, other_checkpoint):
     def noisy(task):
         if task == "screened":
@@ -105,6 +118,8 @@ def main(folder, other_checkpoint):
             run(folder / "resumed", folder / task / f"checkpoint-{step}", **noisy(task))
             for step in ((18, 45, 81) if task == "screened" else (2, 4, 6))
         ]
+    if os.environ["LOCAL_WORLD_SIZE"] == "2":
+        found["without classes"] = {name: without_classes(folder / name, name) for name in CASES}
     (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
 
 

@@ -53,7 +53,7 @@ def test_weights_follow_a_gradient_to_another_device():
         model.weight = torch.ones(4, 3, device=second, requires_grad=True)
         batch = {"x": torch.ones(8, 4, device=first), "labels": torch.zeros(8, dtype=torch.long, device=first)}
         info = ModelInfo(model, ["labels"], None, SingleLabel(3))
-        probe = Probe(info, batch, batch["labels"], batch["labels"], torch.ones(8), fading=True)
+        probe = Probe(info, batch, 8, batch["labels"], batch["labels"], torch.ones(8), fading=True)
         with probe.attached(model):
             model(**batch)["loss"].backward()
         assert (probe.gradient.device, probe.difficulty().device) == (second, first)

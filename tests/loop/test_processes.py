@@ -105,6 +105,9 @@ def test_processes(tmp_path, processes, machines):
     check_agreement(ranks)
     check_rounds(ranks)
     check_resume(ranks, tmp_path)
+    for name, (whole, resumed, share) in ranks[0].get("without classes", {}).items():
+        assert whole == resumed == ranks[1]["without classes"][name][0] and share < 1, name
+    assert ("without classes" in ranks[0]) == ((processes, machines) == (2, 1))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

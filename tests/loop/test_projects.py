@@ -358,12 +358,12 @@ def relabelled(label, key="labels"):
     return [{"x": row["x"], key: label(row["labels"])} for row in blobs()]
 
 
-class Bypass(PDDTrainer):
+class Bypass(Trainer):
     def compute_loss(self, model, inputs, **kwargs):
         return model.forward(**inputs)["loss"]
 
 
-class Sorting(PDDTrainer):
+class Sorting(Trainer):
     def compute_loss(self, model, inputs, **kwargs):
         order = inputs["labels"].argsort()
         return functional.cross_entropy(model(inputs["x"][order])["logits"], inputs["labels"][order])
@@ -378,29 +378,11 @@ def shuffling(rows):
     return default_data_collator([rows[i] for i in torch.randperm(len(rows))])
 
 
-def next_token(rows):
-    return {"input_ids": padded(rows)["input_ids"], "labels": padded(rows)["input_ids"]}
-
-
 REFUSALS = {
     "strings.*class_encode_column": lambda: {"data": relabelled("abc".__getitem__)},
     "strings, such as": lambda: {"data": relabelled("abc".__getitem__, "label")},
-    "real numbers.*regression": lambda: {"data": relabelled(lambda label: label + 0.5)},
-    "regression \\(config": lambda: {"model": bert(num_labels=1), "data": [{"input_ids": [5], "label": 1.0}] * 4},
-    "streaming": lambda: {"data": table().to_iterable_dataset(), "max_steps": 5},
-    "language model: it predicts": lambda: {
-        "model": gpt2(transformers.GPT2LMHeadModel),
-        "data": texts(),
-        "extra": {"data_collator": next_token},
-    },
-    "input tokens": lambda: {"data": [{"input_ids": [5, 6], "labels": [5, 6]}] * 4, "remove_unused_columns": False},
-    "label_names": lambda: {"data": relabelled(int, "answer")},
     "label 3, but the model returns 3": lambda: {"cls": FromOne, "data": relabelled(lambda label: label + 1)},
-    "fractions, as for regression": lambda: {"data": relabelled(lambda label: [label / 4, 0.3, 0.1])},
-    "saw no logits": lambda: {"cls": Bypass},
-    "reorders the batch": lambda: {"cls": Sorting},
     "cannot be repeated": lambda: {"extra": {"data_collator": shuffling}},
-    "own way to iterate": lambda: {"cls": with_loader(lambda t: [default_data_collator(blobs())])},
     "one array with a score for each of the 3": lambda: {"config": PDDConfig(metric=lambda **_: 0.5)},
     "keywords `predictions` and `references`": lambda: {"config": PDDConfig(metric=lambda truth, guess: truth)},
     "task='token' does not fit": lambda: {"config": PDDConfig(task="token")},
@@ -413,6 +395,43 @@ def test_refusals_come_before_the_first_step(tmp_path, message):
     with pytest.raises((ValueError, TypeError), match=message):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+class OwnIterable(Trainer):
+    def get_train_dataloader(self):
+        return [default_data_collator(blobs())]
+
+
+def packed():
+    rows = [{"input_ids": [3 + row % 5, 4, 5 + row % 2], "labels": [row % 3, 1, row % 2]} for row in range(49)]
+    model = transformers.BertForTokenClassification(bert(num_labels=3).config)
+    return {"model": model, "data": rows, "extra": {"data_collator": transformers.DataCollatorWithFlattening()}}
+
+
+UNFOLLOWED = {
+    "saw no logits": (Bypass, lambda: {"data": blobs(113)}),
+    "reorders the batch": (Sorting, dict),
+    "own way to iterate": (OwnIterable, dict),
+    "packs sequences": (Trainer, packed),
+    "where a stream's epochs end": (
+        Trainer,
+        lambda: {"data": table().to_iterable_dataset(), "max_steps": 20, "save_strategy": "epoch"},
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", UNFOLLOWED)
+def test_what_cannot_be_followed_is_trained_as_trainer_would_unless_more_was_asked(tmp_path, capsys, reason):
+    theirs, settings = UNFOLLOWED[reason]
+    cls = PDDTrainer if theirs is Trainer else type("Both", (PDDTrainer, theirs), {})
+    ours = trained(tmp_path, cls=cls, **settings())
+    assert reason in capsys.readouterr().out.splitlines()[0]
+    assert same_weights(ours, trained(tmp_path, cls=theirs, **settings()))
+    for config in (PDDConfig(budget=0.5), PDDConfig.paper()):
+        trainer = build(tmp_path, config, cls=cls, **settings())
+        with pytest.raises(ValueError, match=reason):
+            trainer.train()
+        assert trainer.state.global_step == 0
 
 
 def test_a_copied_training_loop_is_refused(tmp_path):

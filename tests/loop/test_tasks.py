@@ -9,7 +9,7 @@ from toys import Net, Spy, TaskNet, blobs, build, same_weights, scripted, sizes,
 
 from hf_pdd import PDDConfig, Selection
 from hf_pdd.introspect.model import infer_task
-from hf_pdd.tasks import MultiLabel, Segmentation, Token
+from hf_pdd.tasks import Example, MultiLabel, Segmentation, Token
 
 TASKS = ["multi_label", "token", "segmentation"]
 
@@ -132,10 +132,10 @@ def test_state_does_not_grow_with_pixels(tmp_path):
     assert max(stored_bytes(16), stored_bytes(128)) < 8 * (32 + 3 * 20)
 
 
-def test_one_hot_labels_need_the_task_named(tmp_path):
+def test_one_hot_labels_need_the_task_named(tmp_path, capsys):
     data = [{**row, "labels": np.eye(3)[row["labels"]].tolist()} for row in blobs()]
-    with pytest.raises(ValueError, match="fits two tasks"):
-        trained(tmp_path, data=data)
+    assert trained(tmp_path, data=data).pdd_history.datapoints == 5 * 120
+    assert "fits two tasks" in capsys.readouterr().out.splitlines()[0]
     named = trained(tmp_path, PDDConfig(task="single_label"), model=Net(), data=data)
     assert named.pdd_history[0].scores == trained(tmp_path).pdd_history[0].scores
 
@@ -159,9 +159,13 @@ def test_the_type_of_the_labels_makes_no_difference(tmp_path, task, dtype):
     assert same_weights(usual, cast)
 
 
+def task_of(model, logits, labels):
+    return infer_task(None, Example(model, {}, len(labels), labels, (), logits, "logits", False))
+
+
 def test_one_logit_for_each_token_is_two_classes():
     logits, labels = torch.tensor([[[3.0], [-3.0], [3.0]]]), torch.tensor([[1, 0, 0]])
-    task = infer_task(None, torch.nn.Identity(), logits, labels)
+    task = task_of(torch.nn.Identity(), logits, labels)
     values = task.measure(logits, labels, labels)
     counts = [values[name] for name in ("true_positives", "false_positives", "false_negatives")]
     assert torch.stack(counts, 2).tolist() == [[[1, 0, 1], [1, 1, 0]]]
@@ -170,14 +174,13 @@ def test_one_logit_for_each_token_is_two_classes():
 
 @pytest.mark.parametrize(("logits", "labels"), [((2, 3, 1), (2, 3)), ((2, 1, 4, 4), (2, 4, 4))])
 def test_one_output_against_counts_is_not_classification(logits, labels):
-    with pytest.raises(ValueError, match="No task fits"):
-        infer_task(None, torch.nn.Identity(), torch.zeros(logits), torch.full(labels, 7.0))
+    assert task_of(torch.nn.Identity(), torch.zeros(logits), torch.full(labels, 7.0)).name == "regression"
 
 
 def test_upernets_ignore_index_is_read():
     model = torch.nn.Identity()
     model.config = transformers.UperNetConfig(loss_ignore_index=0)
-    assert infer_task(None, model, torch.zeros(2, 3, 4, 4), torch.ones(2, 4, 4).long()).ignore_index == 0
+    assert task_of(model, torch.zeros(2, 3, 4, 4), torch.ones(2, 4, 4).long()).ignore_index == 0
 
 
 @pytest.mark.parametrize("task", TASKS)

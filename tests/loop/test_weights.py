@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from toys import Net, TaskNet, blobs, build, scripted, task_rows, trained
+from toys import Net, TaskNet, blobs, build, same_weights, scripted, task_rows, trained
 from transformers import Trainer, TrainerCallback
 
 from hf_pdd import PDDConfig, PDDTrainer, Selection
@@ -123,6 +123,7 @@ def test_fading_weights_follow_a_rows_doubt_in_the_step_itself(tmp_path, task):
         return trainer.state.log_history[1]["grad_norm"], config.rule.seen[1]["doubts"]
 
     faded, doubts = second_gradient(np.full(8, 20), True)
+    doubts *= task != "token"  # whose weights stay as they are
     assert faded == pytest.approx(second_gradient(20 / (1 + 19 * doubts), False)[0], rel=2e-3)
 
 
@@ -163,7 +164,8 @@ def test_logits_that_the_loss_ignores_are_refused_only_where_weights_are_needed(
             return model.criterion(model.head(model.body(inputs["x"][:, :4])), inputs["labels"])
 
     cls = styles(Aside)[0]
-    trainer = build(tmp_path, cls=cls)
+    assert same_weights(trained(tmp_path, cls=cls), trained(tmp_path, cls=Aside))
+    trainer = build(tmp_path, PDDConfig(budget=0.5), cls=cls)
     with pytest.raises(ValueError, match=r"cannot reach the gradient.*PDDConfig.paper"):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -48,7 +48,7 @@ def play(rule, labels, right, rounds):
 @given(st.integers(0, 99), st.integers(1, 200), st.integers(2, 12))
 def test_scores_are_scikit_learns(seed, rows, classes):
     labels, predictions = np.random.default_rng(seed).integers(classes, size=(2, rows))
-    counts = LabelTally(labels, predictions).counts(np.ones(rows, bool), classes)
+    counts = LabelTally(labels, predictions, predictions).counts(np.ones(rows, bool), classes)
     expected = precision_recall_fscore_support(labels, predictions, labels=range(classes), zero_division=0)
     for metric, values in zip(["precision", "recall", "f1"], expected, strict=False):
         assert class_scores(counts, metric) == pytest.approx(values)
@@ -92,7 +92,7 @@ def test_a_score_equal_to_the_threshold_does_not_pass():
 @quick
 @given(st.integers(0, 99))
 def test_sparse_cells_match_a_dense_table(seed):
-    rng, tally, dense = np.random.default_rng(seed), CellTally.empty(20), np.zeros((20, 4, 3), int)
+    rng, tally, dense = np.random.default_rng(seed), CellTally.empty(20, 4), np.zeros((20, 4, 3), int)
     for _ in range(12):
         rows = rng.permutation(20)[: rng.integers(1, 9)]
         dense[rows] = rng.integers(3, size=(len(rows), 4, 3)) * (rng.random((len(rows), 4, 1)) < 0.4)
@@ -101,7 +101,7 @@ def test_sparse_cells_match_a_dense_table(seed):
         tally.update({"row": rows, "position": np.arange(len(rows)), "cells": cells}, np.arange(len(rows)))
         asked = rng.permutation(20)[:7]
         assert tally.counts(asked, 4).tolist() == dense[asked].sum(0).tolist()
-    copy = CellTally.empty(20)
+    copy = CellTally.empty(20, 4)
     copy.load_state_dict(tally.state_dict())
     assert np.array_equal(copy.members(), np.nonzero(dense[..., 0] + dense[..., 2]))
 

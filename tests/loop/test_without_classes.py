@@ -1,0 +1,133 @@
+"""Answers, choices, numbers, pairs, completions and streams."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from task_cases import CASES, ROWS, bert, completion, drawn, llama, script
+from toys import Net, blobs, build, same_weights, trained
+from transformers import Trainer
+
+from hf_pdd import PDDConfig, PDDTrainer
+from hf_pdd.cli import main
+
+
+def final_loss(trainer):
+    batches, model = list(zip(range(20), trainer.get_train_dataloader(), strict=False)), trainer.model.eval()
+    return np.mean([trainer.compute_loss(model, batch).item() for _, batch in batches])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_saves_learns_resumes_exactly_and_reports(tmp_path, capsys, name):
+    whole = CASES[name](tmp_path, save_strategy="steps", save_steps=115)
+    start = final_loss(CASES[name](tmp_path))
+    whole.train()
+    history = whole.pdd_history
+    assert history.task == name.split()[0] and history.datapoints < 0.9 * history.full_datapoints
+    assert bool(history.class_names) == ("streamed" in name)
+
+    plain = CASES[name](tmp_path / "plain", cls=Trainer)
+    plain.train()
+    assert final_loss(whole) < final_loss(plain) + 0.03 * start
+
+    resumed = CASES[name](tmp_path / "resumed")
+    resumed.train(str(tmp_path / "checkpoint-115"))
+    assert same_weights(whole, resumed) and resumed.pdd_history == history
+
+    whole.create_model_card()
+    capsys.readouterr()
+    main(["report", str(tmp_path)])
+    for text in ((tmp_path / "README.md").read_text(), capsys.readouterr().out):
+        assert f"{history.datapoints:,} datapoints" in text
+        assert ("ardest class" in text) == ("streamed" in name)
+
+
+def test_open_ended_text_is_trainers_run(tmp_path, capsys):
+    def text(rng):
+        tokens = rng.integers(2, 16, 8).tolist()
+        return {"input_ids": tokens, "labels": tokens}
+
+    ours, plain = (script(llama, lambda: drawn(text))(tmp_path, cls=cls) for cls in (PDDTrainer, Trainer))
+    ours.train()
+    assert (ours.pdd_history.datapoints, ours.pdd_history.screened) == (3 * ROWS, 0)
+    assert "too few rows wholly right" in capsys.readouterr().out
+    plain.train()
+    assert final_loss(ours) == pytest.approx(final_loss(plain), rel=0.01)
+
+
+def test_a_completion_with_one_wrong_token_is_never_dropped(tmp_path):
+    rows = drawn(completion)
+    wrong = list(range(0, ROWS, 40))
+    for row in wrong:
+        rows[row]["labels"] = [*rows[row]["labels"][:3], 2]
+    trainer, seen = script(llama, lambda: rows)(tmp_path), []
+    trainer.model.register_forward_pre_hook(lambda _, __, given: seen.append(given["labels"]), with_kwargs=True)
+    trainer.train()
+    assert (torch.cat(seen)[:, 3] == 2).sum() == 3 * len(wrong)
+    assert trainer.pdd_history[-1].datapoints < 0.8 * ROWS
+    assert sorted(trainer.pdd_doubtful_rows(len(wrong))) == wrong
+
+
+def test_state_does_not_grow_with_the_vocabulary(tmp_path):
+    def stored(size):
+        make = script(lambda: llama(vocab_size=size), lambda: drawn(completion))
+        make(tmp_path, max_steps=3, save_strategy="steps").train()
+        return (tmp_path / "checkpoint-3" / "pdd_state.npz").stat().st_size
+
+    assert stored(20_000) < stored(16) + 100
+
+
+def test_a_loss_without_logits_trains_every_row(tmp_path, capsys):
+    class Fused(Net):
+        def forward(self, x, labels):
+            return {"loss": super().forward(x, labels)["loss"]}
+
+    ours = trained(tmp_path, model=Fused())
+    assert "drops no row" in capsys.readouterr().out.splitlines()[0] and ours.pdd_history.datapoints == 5 * 120
+    assert same_weights(ours, trained(tmp_path, cls=Trainer, model=Fused()))
+
+
+def test_a_masked_language_model_drops_nothing(tmp_path):
+    def masked(rng):
+        word = int(rng.integers(3, 16))
+        return {"input_ids": [word, 2, word], "labels": [-100, word, -100]}
+
+    trainer = script(lambda: bert(transformers.BertForMaskedLM), lambda: drawn(masked))(tmp_path)
+    assert trainer.train().metrics["pdd_datapoints"] == 3 * ROWS
+
+
+def test_rows_that_are_set_against_one_another_are_all_kept(tmp_path, capsys):
+    class Ranking(Net):
+        def forward(self, x, labels):
+            scores = self.head(self.body(x[:, :4]))
+            return {"loss": (scores @ scores.T - labels @ labels.T).square().mean(), "logits": scores}
+
+    rows = [{**row, "labels": row["x"][:3]} for row in blobs()]
+    ours = trained(tmp_path, model=Ranking(), data=rows)
+    assert "against one another" in capsys.readouterr().out.splitlines()[0]
+    assert same_weights(ours, trained(tmp_path, cls=Trainer, model=Ranking(), data=rows))
+
+
+def test_the_papers_rule_needs_classes(tmp_path):
+    trainer = CASES["regression"](tmp_path, config=PDDConfig.paper())
+    with pytest.raises(ValueError, match="needs classes"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_stream_is_read_in_its_order_and_only_a_window_is_held(tmp_path):
+    class Counted(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(blobs(4000))
+
+    trainer, seen, held = build(tmp_path, PDDConfig(rule="none"), data=Counted(), max_steps=250), [], []
+    trainer.model.register_forward_pre_hook(lambda _, __, given: seen.append(given["x"][:, 4]), with_kwargs=True)
+    trainer.train()
+    assert torch.cat(seen).tolist() == list(range(4000))
+
+    trainer = build(tmp_path, data=Counted(), max_steps=250)
+    trainer.model.register_forward_pre_hook(
+        lambda *_: held.append(len(trainer._pdd.engine.source.loader.dataset._held))
+    )
+    trainer.train()
+    assert 0 < max(held) < 1000
