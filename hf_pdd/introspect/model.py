@@ -44,12 +44,12 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
-def screening_cost(model: nn.Module, sequences: bool) -> float:
+def screening_cost(model: nn.Module, padded: bool) -> float:
     """A forward pass's share of a training step, by rule of thumb: measured time would make runs unrepeatable."""
     if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_PARAMETERS:
         return 1.0  # Fetching a row is most of the work.
-    # Sequences are sorted by length, which spares most of the padding.
-    return 0.2 if sequences else 1 / 3
+    # A screen sorts sequences by length, which spares most of the padding that random batches have.
+    return 0.2 if padded else 1 / 3
 
 
 def _one_or_many(config: Any, labels: Tensor) -> str:
