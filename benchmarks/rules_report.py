@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 from hf_pdd.report import tables
 
 from .markdown import write_page
-from .plan import PEERS, WITH_PEERS, Result, best_candidate, candidates, cost_of, our_cost, runs_of
+from .plan import Result, cost_of, runs_of
 from .workloads import WORKLOADS
 
 NAMES = {
@@ -17,6 +17,7 @@ NAMES = {
     "control": "Control",
     "infobatch": "InfoBatch",
     "orderdp": "OrderDP",
+    "selective": "Selective-Backprop",
     "paper": "Paper's rule",
 }
 KEY = """
@@ -46,17 +47,12 @@ def label(method: str, settings: dict[str, float]) -> str:
 
 
 def arms(results: list[Result], workload: str) -> dict[str, list[Result]]:
-    """Each arm's runs. Candidates that lost on the validation split are left out."""
-    losers = []
-    if workload in WITH_PEERS and (cost := our_cost(results, workload)):
-        for method in PEERS:
-            best = best_candidate(results, workload, method, cost)
-            losers += [(method, s) for i, s in enumerate(candidates(workload, method, cost)) if i != best]
+    """Each arm's runs."""
 
     def arm(run: Result) -> tuple[int, str]:
         return list(NAMES).index(run["method"]), json.dumps(run["settings"]).strip("{}")
 
-    runs = [r for r in results if r["workload"] == workload and (r["method"], r["settings"]) not in losers]
+    runs = [r for r in results if r["workload"] == workload]
     groups = [list(group) for _, group in groupby(sorted(runs, key=arm), arm)]
     return {label(group[0]["method"], group[0]["settings"]): group for group in groups}
 

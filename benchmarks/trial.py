@@ -8,13 +8,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 from hf_pdd import PDDConfig, PDDTrainer
 
 from .hardware import FAST_BF16
-from .peers import InfoBatch, OrderDP
+from .peers import PEERS
 from .workloads import SGD, WORKLOADS, Data
 
 
@@ -24,7 +25,7 @@ class Trial:
     method: str
     seed: int
     settings: dict[str, float] = field(default_factory=dict)
-    """The method's own, `budget` (the share of a full run to spend) and `rate` (a factor on the learning rate)."""
+    """The method's own, `budget` (the share of a full run to spend) and factors: `rate` and `epochs`."""
 
     @property
     def key(self) -> str:
@@ -32,13 +33,23 @@ class Trial:
 
     def pdd_config(self) -> PDDConfig | None:
         """`None` for the methods that use plain Trainer."""
-        settings = {name: value for name, value in self.settings.items() if name != "rate"}
+        settings = {name: value for name, value in self.settings.items() if name not in ("rate", "epochs")}
         if self.method in ("full", "control"):
             return None
-        if self.method in ("default", "paper", "none"):
-            return PDDConfig(rule=self.method.replace("default", "adaptive"), **settings)
-        budget = settings.pop("budget", None)
-        return PDDConfig(rule={"infobatch": InfoBatch, "orderdp": OrderDP}[self.method](**settings), budget=budget)
+        if self.method in PEERS:
+            return PDDConfig(rule=PEERS[self.method](**settings), screen=self.method == "selective" or None)
+        return PDDConfig(rule=self.method.replace("default", "adaptive"), **settings)
+
+
+class PruneTheFirstRound(TrainerCallback):
+    """A `Rule` is first asked after a round, and OrderDP chooses before one."""
+
+    def __init__(self, trainer: PDDTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        run = self.trainer._pdd_run
+        run.selection = run.rule.choose(np.full(run.num_rows, np.nan), np.random.default_rng(args.seed))
 
 
 @lru_cache(maxsize=4)
@@ -51,7 +62,7 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
     steps = workload.epochs * -(-len(data.train) // workload.batch_size)
     rate = workload.learning_rate * trial.settings.get("rate", 1)
     arguments = {
-        "num_train_epochs": workload.epochs,
+        "num_train_epochs": round(workload.epochs * trial.settings.get("epochs", 1)),
         "max_steps": round(steps * trial.settings["budget"]) if trial.method == "control" else -1,
         "learning_rate": rate,
         "per_device_train_batch_size": workload.batch_size,
@@ -76,6 +87,8 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
     args = TrainingArguments(output_dir, **arguments | workload.arguments | overrides)
     trainer = trainer_class(model, args, train_dataset=data.train, **keywords)
     trainer.remove_callback(PrinterCallback)
+    if trial.method == "orderdp":
+        trainer.add_callback(PruneTheFirstRound(trainer))
     return trainer
 
 

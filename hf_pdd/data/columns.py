@@ -11,7 +11,8 @@ SOURCE = "__source__"
 """A column that readers add: each row's file and line."""
 LABEL_NAMES = ("label", "labels", "fine_label", "class", "category", "target", "intent", "sentiment", "topic")
 TAG_NAMES = ("ner_tags", "tags", "labels", "label")
-TEXT_NAMES = ("text", "sentence", "content", "review", "message", "utterance")
+TEXT_NAMES = ("text", "sentence", "content", "review", "message", "utterance", "prompt", "question", "input")
+ANSWER_NAMES = ("completion", "answer", "response", "output", "target", "label")
 _ID_NAME = re.compile(r"(^|[_ #])(id|idx|index|uuid|key)$", re.IGNORECASE)
 
 

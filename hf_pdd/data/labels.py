@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from .options import DataOptions
 
 logger = logging.getLogger(__name__)
 
-Kind = Literal["single_label", "multi_label", "token"]
+Kind = Literal["single_label", "multi_label", "token", "completion"]
 UNLABELLED = -1
 _MOST_RATINGS = 10  # a few values such as 4.5 are classes; more are regression
 _SEPARATORS = "[,;|]"
@@ -43,11 +43,11 @@ class Column:
         feature, cells = rows.features[name], rows.select_columns(name).with_format("arrow")[:][0].combine_chunks()
         missing, offsets = cells.is_null().to_numpy(zero_copy_only=False), None
         lists = isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
-        if kind == "single_label" and lists:
+        if kind in ("single_label", "completion") and lists:
             raise ValueError(
                 f"The column {name!r} holds lists. Use multi_label_classification or token_classification."
             )
-        if kind != "single_label":
+        if kind in ("multi_label", "token"):
             if not lists:
                 # Such as "a, b" or "['a', 'b']". An empty cell has no labels.
                 text = pc.replace_substring_regex(cells.cast(pa.string()).fill_null(""), r"""^\[|\]$""", "")
@@ -121,6 +121,16 @@ class Classes:
         """Equal for two spellings of one label. A single letter keeps its case: `a` and `A` may be two classes."""
         value = _tidy(value, self.exact)
         return value if self.exact or len(value) == 1 else re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)", " ", value.casefold())
+
+
+@dataclass
+class Answers:
+    """Stands for `Classes` where the labels are texts. All answered rows are of one class, which has no name."""
+
+    names: list[str] = field(default_factory=list)
+
+    def encode(self, column: Column, split: str) -> np.ndarray:
+        return np.where(column.missing, UNLABELLED, 0)
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from datasets import ClassLabel, Dataset
 
-from .columns import LABEL_NAMES, SOURCE, TAG_NAMES, find_column, named
+from .columns import ANSWER_NAMES, LABEL_NAMES, SOURCE, TAG_NAMES, find_column, named
 from .folders import Media
-from .labels import UNLABELLED, Classes, Column, Kind, distinct
+from .labels import UNLABELLED, Answers, Classes, Column, Kind, distinct
 from .options import DataOptions
 from .sources import find_splits
 from .split_names import Sources, split_of
@@ -73,15 +73,15 @@ class Splits:
     def describe(self, inputs: list[str]) -> str:
         """What was understood, for the user to check before training."""
         sizes = np.bincount(memberships(self.train.labels)[1], minlength=len(self.class_names))
-        parts = [f"{self.class_names[c][:40]!r} {sizes[c]:,}" for c in np.argsort(-sizes, kind="stable")]
+        order = np.argsort(-sizes[: len(self.class_names)], kind="stable")
+        parts = [f"{self.class_names[c][:40]!r} {sizes[c]:,}" for c in order]
         if len(parts) > _CLASSES_SHOWN:
             parts[_CLASSES_SHOWN - 4 : -4] = ["…"]
         source = "held out of train" if self.eval.name == "train" else f"the {self.eval.name} split"
         return (
             f"Rows: {len(self.train):,} to train on, and {len(self.eval):,} to evaluate on ({source}).\n"
-            f"Columns: {', '.join(map(repr, inputs))} as the input, and {self.label_column!r} as the label.\n"
-            f"Classes ({len(sizes):,}), with their training labels: {', '.join(parts)}."
-        )
+            f"Columns: {', '.join(map(repr, inputs))} as the input, and {self.label_column!r} as the label."
+        ) + f"\nClasses ({len(sizes):,}), with their training labels: {', '.join(parts)}." * bool(parts)
 
 
 def memberships(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -104,10 +104,11 @@ def load_splits(
         raise ValueError(f"{options.dataset} has no train split, only {', '.join(sources)}.")
     rows = sources["train"]()
     typed = [n for n, feature in rows.features.items() if isinstance(getattr(feature, "feature", feature), ClassLabel)]
-    usual = TAG_NAMES if kind == "token" else (*LABEL_NAMES, "tags")
+    usual = {"token": TAG_NAMES, "completion": ANSWER_NAMES}.get(kind, (*LABEL_NAMES, "tags"))
     name = find_column(rows, options.label_column, "label_column", usual, typed)
     column = Column.read(rows, name, kind)
-    classes = Classes(column, name, options, exact=rows.info.builder_name == "class_folders")
+    exact = rows.info.builder_name == "class_folders"
+    classes = Answers() if kind == "completion" else Classes(column, name, options, exact)
 
     def labelled(rows: Dataset, split: str) -> Split | None:
         own = named(rows.column_names, [name])
@@ -119,7 +120,7 @@ def load_splits(
         return None if missing.all() else usable(found.without(missing, "that have no label"), own)
 
     train = labelled(rows, "train")
-    if train is None or len(np.unique(memberships(train.labels)[1])) < 2:
+    if train is None or len(np.unique(memberships(train.labels)[1])) < 2 - (kind == "completion"):
         raise ValueError(
             f"Training needs at least two classes, and {options.dataset} has {classes.names or 'no labels'}."
             + " Files need one folder for each class, or a table that lists them with their labels." * bool(media)

@@ -16,7 +16,7 @@ from charset_normalizer import from_bytes
 from datasets import Dataset
 from python_calamine import CalamineError
 
-from .columns import LABEL_NAMES, SOURCE, TAG_NAMES, TEXT_NAMES, named
+from .columns import ANSWER_NAMES, LABEL_NAMES, SOURCE, TAG_NAMES, TEXT_NAMES, named
 from .delimited import Records, split_records
 from .options import DataOptions
 
@@ -77,7 +77,7 @@ def _from_records(path: Path, records: Records, options: DataOptions) -> tuple[l
     top = [[cell.strip() for cell in cells] for _, cells in records[: _TITLE_ROWS + 1]]
     filled = [sum(map(bool, cells)) for cells in top]
     wide = [index for index, count in enumerate(filled) if count > 1] or [0]
-    known = [*options.named_columns, *LABEL_NAMES, *TAG_NAMES]
+    known = [*options.named_columns, *LABEL_NAMES, *TAG_NAMES, *ANSWER_NAMES]
     start = next((index for index in wide if named(top[index], known)), wide[0])
     if options.columns:
         start, header = wide[0], options.columns

@@ -21,6 +21,8 @@ def write_evaluation(folder: Path, workload: Workload, answers: Any, labels: np.
     header = ["source", "text", "label", "prediction", "probability"]
     write_sheet(folder / PREDICTIONS_NAME, header, zip(*columns, strict=True))
 
+    if not scoring.names:
+        return []
     counts = scoring.counts(answers, labels)
     scores, sizes = (
         [class_scores(counts, name).tolist() for name in ("precision", "recall", "f1")],

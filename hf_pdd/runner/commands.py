@@ -35,9 +35,10 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
         if share := results.get("resize_pixel_share"):
             print(f"Progressive resizing used {share:.1%} of those datapoints' pixels.")
         skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
-        f1 = f", F1 {results['eval_f1']:.2%}" if "eval_f1" in results else ""
+        names = {"eval_f1": "F1", "eval_macro_f1": "macro F1"}
+        scores = "".join(f", {name} {results[key]:.2%}" for key, name in names.items() if key in results)
         print(
-            f"Accuracy {results['eval_accuracy']:.2%}{f1}, macro F1 {results['eval_macro_f1']:.2%}.{skipped}\n"
+            f"Accuracy {results['eval_accuracy']:.2%}{scores}.{skipped}\n"
             f"The model, {PREDICTIONS_NAME} and {DOUBTFUL_NAME} are in {run.settings.output_dir}."
         )
     return results

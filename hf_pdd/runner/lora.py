@@ -7,7 +7,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 def with_lora(model: Any, rank: int, alpha: int | None) -> nn.Module:
-    """Adapt every linear layer and plain convolution of the body, and train the head whole."""
+    """Adapt every linear layer and plain convolution of the body, and train a new head whole."""
     try:
         from peft import LoraConfig, get_peft_model
     except ImportError:
@@ -24,5 +24,6 @@ def with_lora(model: Any, rank: int, alpha: int | None) -> nn.Module:
         if isinstance(module, nn.Linear | Conv1D | nn.Conv2d) and getattr(module, "groups", 1) == 1
         if not any(f"{name}.".startswith(f"{head}.") for head in heads)
     ]
-    config = LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets, modules_to_save=heads)
+    new = None if model.can_generate() else heads  # a language model's head is pretrained
+    config = LoraConfig(r=rank, lora_alpha=alpha or 2 * rank, target_modules=targets, modules_to_save=new)
     return get_peft_model(model, config)

@@ -109,6 +109,15 @@ class TokenOptions(TextOptions):
     kind = "token"
 
 
+class CompletionOptions(TextOptions):
+    kind = "completion"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.class_weights or self.text_pair_column:
+            raise ValueError("Completions have no classes and no pairs. Remove class_weights and text_pair_column.")
+
+
 @dataclass(frozen=True)
 class AudioOptions(Options):
     """What the audio recipe takes."""

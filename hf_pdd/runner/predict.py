@@ -15,12 +15,12 @@ import yaml
 from datasets import Dataset
 from tqdm.auto import tqdm
 
-from ..data.columns import LABEL_NAMES, SOURCE, TAG_NAMES, file_column, named
+from ..data.columns import ANSWER_NAMES, LABEL_NAMES, SOURCE, TAG_NAMES, file_column, named
 from ..data.folders import AUDIO, IMAGES, Media
 from ..data.unlabelled import read_unlabelled
 from ..publish.folder import SETTINGS_NAME
 from ..report.sheets import write_rows, write_sheet
-from .options import AudioOptions, ImageOptions, TextOptions, TokenOptions
+from .options import AudioOptions, CompletionOptions, ImageOptions, MultiLabelOptions, TextOptions, TokenOptions
 from .scoring import SCORINGS, to_numpy
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,9 @@ class _Input:
     """The model's arguments for some rows. `labels` is negative for what cannot be labelled."""
     lengths: np.ndarray | None = None
     text: Callable[[np.ndarray], list[str]] = lambda rows: [""] * len(rows)
+    kind: str = "single_label"
+    answer: Callable[..., tuple[list[str], list[Any]]] | None = None
+    """In place of `_classify`."""
 
 
 def predict(run_dir: Path, source: Path, output: Path | None = None, batch_size: int = 64, **given: Any) -> None:
@@ -50,19 +53,9 @@ def predict(run_dir: Path, source: Path, output: Path | None = None, batch_size:
     # How the training files were saved says nothing about these.
     settings = saved | dict.fromkeys(("columns", "sheet", "encoding", "quotes")) | given | {"dataset": str(source)}
     config = transformers.AutoConfig.from_pretrained(run_dir)
-    head = config.architectures[0].rpartition("For")[2]
-    kind = "token" if head == "TokenClassification" else (config.problem_type or "single_label_").rpartition("_")[0]
-    reader, options = (
-        (_audio, AudioOptions)
-        if "max_seconds" in saved
-        else (_text, TokenOptions if kind == "token" else TextOptions)
-        if "max_length" in saved
-        else (_images, ImageOptions)
-    )
+    reader, options = _reader(config, saved)
     values = {field.name: settings[field.name] for field in fields(options) if settings.get(field.name) is not None}
-    data = reader(run_dir, options(**values))
-    scoring = SCORINGS[kind]([config.id2label[index] for index in range(config.num_labels)])
-    rows = _labelled(data, scoring, batch_size)
+    rows = _labelled(reader(run_dir, options(**values)), batch_size)
     if output:
         write_sheet(output, _HEADER, rows)
     else:
@@ -70,9 +63,27 @@ def predict(run_dir: Path, source: Path, output: Path | None = None, batch_size:
         write_rows(sys.stdout, rows)
 
 
-def _labelled(data: _Input, scoring: Any, batch_size: int) -> Iterator[tuple[Any, ...]]:
+def _reader(config: Any, saved: dict[str, Any]) -> tuple[Callable[[Path, Any], _Input], Any]:
+    """By the options that only that kind of recipe has, and by the model's head."""
+    if "max_length" not in saved:
+        return (_audio, AudioOptions) if "max_seconds" in saved else (_images, ImageOptions)
+    if config.architectures[0].endswith("ForTokenClassification"):
+        return _text, TokenOptions
+    if not config.architectures[0].endswith("ForSequenceClassification"):
+        return _completions, CompletionOptions
+    return _text, MultiLabelOptions if config.problem_type == "multi_label_classification" else TextOptions
+
+
+def _classify(data: _Input, inputs: dict[str, torch.Tensor], known: np.ndarray) -> tuple[list[str], list[Any]]:
+    config = data.model.config
+    scoring = SCORINGS[data.kind]([config.id2label[index] for index in range(config.num_labels)])
+    return scoring.describe(to_numpy(scoring.reduce(data.model(**inputs).logits)), known)
+
+
+def _labelled(data: _Input, batch_size: int) -> Iterator[tuple[Any, ...]]:
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
-    model, count, chunk = data.model.eval().to(device), len(data.rows), batch_size * _SORTED_BATCHES
+    data.model.eval().to(device)
+    count, chunk = len(data.rows), batch_size * _SORTED_BATCHES
     with tqdm(total=count, unit=" rows", disable=None) as bar:
         for start in range(0, count, chunk):
             rows, found = np.arange(start, min(start + chunk, count)), {}
@@ -81,8 +92,8 @@ def _labelled(data: _Input, scoring: Any, batch_size: int) -> Iterator[tuple[Any
                 inputs = dict(data.batch(part))
                 known = inputs.pop("labels", torch.zeros(len(part))).numpy()
                 with torch.inference_mode():
-                    logits = model(**{name: value.to(device) for name, value in inputs.items()}).logits
-                answers = zip(*scoring.describe(to_numpy(scoring.reduce(logits)), known), strict=True)
+                    inputs = {name: value.to(device) for name, value in inputs.items()}
+                    answers = zip(*(data.answer or _classify)(data, inputs, known), strict=True)
                 for row, answer, marks in zip(part, answers, known, strict=True):
                     found[row] = answer if marks.max() >= 0 else ("", "")
                 bar.update(len(part))
@@ -101,7 +112,34 @@ def _text(run_dir: Path, options: Any) -> _Input:
     encoded, collate = texts.encode(cells), texts.collator()
     lengths = pa.compute.list_value_length(encoded["input_ids"]).to_numpy()
     model, encoded = model_class(options).from_pretrained(run_dir), encoded.combine_chunks()
-    return _Input(rows, model, lambda at: collate(encoded.take(at).to_pylist()), lengths, lambda at: shown(cells, at))
+    return _Input(
+        rows,
+        model,
+        lambda at: collate(encoded.take(at).to_pylist()),
+        lengths,
+        lambda at: shown(cells, at),
+        options.kind,
+    )
+
+
+def _completions(run_dir: Path, options: Any) -> _Input:
+    from .completions import SEPARATOR, generate
+    from .text import Texts
+
+    rows, tokenizer = (
+        read_unlabelled(options),
+        transformers.AutoTokenizer.from_pretrained(run_dir, padding_side="left"),
+    )
+    answers = named(rows.column_names, [options.label_column or "", *ANSWER_NAMES])
+    prompts = Texts(options, tokenizer).read(rows, answers)[0].to_pylist()
+    return _Input(
+        rows,
+        transformers.AutoModelForCausalLM.from_pretrained(run_dir),
+        lambda at: tokenizer([prompts[row] + SEPARATOR for row in at], padding=True, return_tensors="pt"),
+        np.array([len(prompt) for prompt in prompts]),
+        lambda at: [prompts[row] for row in at],
+        answer=lambda data, inputs, _: generate(data.model, tokenizer, inputs, options.max_length),
+    )
 
 
 def _files(options: Any, media: Media) -> tuple[Dataset, Dataset]:

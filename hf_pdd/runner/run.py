@@ -18,11 +18,12 @@ from ..trainer import PDDTrainer
 from ..vision.views import ProgressiveResize
 from . import answers, output, ownership
 from .audio import prepare_audio
+from .completions import prepare_completions
 from .console import tidy_console
 from .images import prepare_images
 from .lora import with_lora
 from .mixins import ClassWeightsMixin, RecipeMixin
-from .options import AudioOptions, ImageOptions, TextOptions
+from .options import AudioOptions, CompletionOptions, ImageOptions, TextOptions
 from .settings import Settings
 from .text import prepare_text
 from .workload import Workload
@@ -34,7 +35,7 @@ def prepare(settings: Settings) -> Workload:
     """Load the data and find the model that the settings name."""
     options = settings.options
     if isinstance(options, TextOptions):
-        workload = prepare_text(options)
+        workload = prepare_completions(options) if isinstance(options, CompletionOptions) else prepare_text(options)
     elif settings.output_dir.resolve().is_relative_to(Path(str(options.dataset)).expanduser().resolve()):
         raise ValueError(
             f"{settings.output_dir} is inside the data set, where its figures would pass for a class. "
@@ -98,6 +99,8 @@ class Run:
 
     def _check(self, args: TrainingArguments) -> None:
         known = ["loss", *self.workload.scoring.metric_names]
+        if args.metric_for_best_model == "macro_f1" and "macro_f1" not in known:  # early stopping's default
+            args.metric_for_best_model = "accuracy"
         if (metric := (args.metric_for_best_model or "loss").removeprefix("eval_")) not in known:
             raise ValueError(
                 f"metric_for_best_model must be one of {known}, not {metric}.{did_you_mean(metric, known)}"

@@ -10,10 +10,11 @@ import pandas as pd
 import pytest
 import soundfile
 import torch
-from hf_pdd.recipes import audio_classification, cifar10, multi_label_classification, text_classification
+from hf_pdd.recipes import audio_classification, cifar10, completion, multi_label_classification, text_classification
 from hf_pdd.recipes import token_classification as tokens
 from PIL import Image
 from sklearn import metrics
+from task_cases import llama, tokenizer
 from tiny_data import TINY, WORDS, read_json, write_bert
 from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model, pipeline
 
@@ -143,6 +144,21 @@ def test_audio(caplog):
     assert "empty.wav" in caplog.text
     assert pipeline("audio-classification", "out")(tone(2000, 16000))[0]["label"] == "high"
     assert Counter(predicted("sounds")["prediction"]) == {"high": 16, "low": 16, "": 1}
+
+
+@pytest.mark.parametrize("more", [[], ["--lora_r", 8, "--early_stopping_patience", 99, "--save_strategy", "epoch"]])
+def test_completions(more):
+    llama(initializer_range=0.3).save_pretrained("llama")
+    tokenizer().save_pretrained("llama")
+    rows = [(f"{'a ' * (row % 3)}{'bcd'[row % 7 % 3]}", f"n {'efg'[row % 7 % 3]}") for row in range(200)]
+    pd.DataFrame(rows, columns=["prompt", "answer"]).to_csv("rows.csv", index=False)
+    results = train(completion.RECIPE, text_flags("rows.csv", "--model", "llama", "--num_train_epochs", 6, *more))
+    answers = sheet("out/predictions.csv")
+    assert results["eval_accuracy"] == 1 and answers["label"].equals(answers["prediction"])
+    assert predicted("rows.csv")["prediction"].tolist() == [answer for _, answer in rows]
+    assert pipeline("text-generation", "out")("a c\n", do_sample=False, max_new_tokens=4)[0][
+        "generated_text"
+    ].endswith("n f")
 
 
 def two_columns():
