@@ -1,8 +1,11 @@
 """Telling which column is which."""
 
+import ast
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
+import pyarrow as pa
 from datasets import Dataset, Value
 
 from ..suggest import did_you_mean
@@ -13,6 +16,8 @@ LABEL_NAMES = ("label", "labels", "fine_label", "class", "category", "target", "
 TAG_NAMES = ("ner_tags", "tags", "labels", "label")
 TEXT_NAMES = ("text", "sentence", "content", "review", "message", "utterance", "prompt", "question", "input")
 ANSWER_NAMES = ("completion", "answer", "response", "output", "target", "label")
+YES, NO = {"1", "1.0", "true"}, {"0", "0.0", "false"}
+_QUOTED_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _ID_NAME = re.compile(r"(^|[_ #])(id|idx|index|uuid|key)$", re.IGNORECASE)
 
 
@@ -75,3 +80,32 @@ def file_column(rows: Dataset, given: str | None, kind: str) -> Dataset:
     if column not in fitting:
         raise ValueError(f"The column {column!r} holds no {kind} files. Choose from {fitting} with --{kind}_column.")
     return rows.select_columns(column)
+
+
+def split_cells(cells: pa.Array, separators: str) -> pa.Array:
+    """Lists that were saved as text: joined by `separators`, or printed by Python, NumPy or JSON."""
+
+    def split(cell: str) -> list[str]:
+        if cell[:1] + cell[-1:] == "[]" and (quoted := _QUOTED_ITEM.findall(cell)):
+            with suppress(SyntaxError, ValueError):
+                return [ast.literal_eval(item) for item in quoted]
+        numbers = re.fullmatch(r"\[([-\d.,\s]*)\]", cell)
+        pieces = re.split(r"[\s,]+", numbers[1]) if numbers else re.split(separators, cell)
+        return [piece.strip() for piece in pieces if piece.strip()]
+
+    return pa.array([split(cell or "") for cell in cells.cast(pa.string()).to_pylist()], pa.list_(pa.string()))
+
+
+def with_flags_joined(rows: Dataset, name: str) -> Dataset:
+    """For a table with a column of 0 and 1 for each label: add `name`, a list of those that a row has."""
+    plain = [column for column in names_of(rows) if isinstance(rows.features[column], Value)]
+    table = rows.select_columns(plain).with_format("arrow")[:] if plain else {}
+    flags = {n: table[n].cast(pa.string()).fill_null("0").to_pylist() for n in plain}
+    flags = {n: cells for n, cells in flags.items() if {cell.lower() for cell in cells} <= YES | NO}
+    if len(flags) < 2:
+        return rows
+    held = [
+        [n for n, cell in zip(flags, row, strict=True) if cell.lower() in YES]
+        for row in zip(*flags.values(), strict=True)
+    ]
+    return rows.add_column(name, pa.array(held, pa.list_(pa.string())))

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from .columns import LABEL_NAMES, named
+
 Records = list[tuple[int, list[str]]]
 """Each record's first line, from 1, and its cells."""
 
-_QUOTED = re.compile(r'"([^"]|"")*""([^"]|"")*"')
+_QUOTED = re.compile(r'(?=.*(,|""))"([^"]|"")*"')
 # A cell that runs over this many lines, each of which would do for a row, may well have a stray quote.
 _SUSPECT_LINES = 4
 
@@ -46,7 +48,7 @@ def split_records(path: Path, text: str, quotes: str | None) -> Records:
         ) and not inner & whole:
             return enclosed
         typed = list(_records(text, separator, csv.QUOTE_NONE))
-        # A writer encloses just the cells that hold a quote, and doubles it. A TSV file that does otherwise is typed.
+        # A writer encloses cells with a quote, which it doubles, or a comma. A file that does otherwise is typed.
         if not all(_QUOTED.fullmatch(cell) for _, cells in typed for cell in cells if '"' in cell):
             return typed
     for line, cells in enclosed if plain else ():
@@ -68,11 +70,10 @@ def _records(text: str, separator: str, quoting: int, strict: bool = True) -> It
 
 
 def _evenness(text: str, separator: str) -> int:
-    """How many of the first records have the same number of cells, if that is more than one."""
-    counts = Counter(
-        len(cells) for _, cells in islice(_records(text[: 2**16], separator, csv.QUOTE_MINIMAL, False), 99)
-    )
-    return max((count for width, count in counts.items() if width > 1), default=0)
+    """How many of the first records have the same number of cells, above one. A usual header breaks a tie."""
+    records = [cells for _, cells in islice(_records(text[: 2**16], separator, csv.QUOTE_MINIMAL, False), 99)]
+    counts = Counter(len(cells) for cells in records if len(cells) > 1)
+    return max(counts.values(), default=0) + bool(counts and named(records[0], LABEL_NAMES))
 
 
 def _is_rectangle(text: str, separator: str) -> bool:

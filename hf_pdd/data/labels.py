@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from datasets import ClassLabel, Dataset
 
 from ..suggest import did_you_mean
+from .columns import NO, YES, split_cells
 from .options import DataOptions
 
 logger = logging.getLogger(__name__)
@@ -49,20 +50,30 @@ class Column:
             )
         if kind in ("multi_label", "token"):
             if not lists:
-                # Such as "a, b" or "['a', 'b']". An empty cell has no labels.
-                text = pc.replace_substring_regex(cells.cast(pa.string()).fill_null(""), r"""^\[|\]$""", "")
-                cells = pc.split_pattern_regex(text, r"[\s,]+" if kind == "token" else _SEPARATORS)
+                cells = split_cells(cells, r"\s+" if kind == "token" else _SEPARATORS)
                 missing = missing & (kind == "token" or missing.all())
             offsets = np.r_[0, np.cumsum(pc.list_value_length(cells).fill_null(0))]
             feature, cells = getattr(feature, "feature", feature), cells.flatten()
-            cells = cells if lists else pc.utf8_trim(cells, " '\"")
         if isinstance(feature, ClassLabel):
             return cls(list(feature.names), cells.cast(pa.int64()).fill_null(-1).to_numpy(), offsets, missing, True)
         if pa.types.is_nested(cells.type):
             raise ValueError(f"The column {name!r} holds {feature}, not labels. Check --label_column.")
+        if pa.types.is_floating(cells.type):
+            cells = pc.if_else(pc.is_nan(cells), None, cells)
         coded = (cells.cast(pa.string()) if pa.types.is_null(cells.type) else cells).dictionary_encode()
         values = [str(value) for value in coded.dictionary.to_pylist()]
-        return cls(values, coded.indices.fill_null(-1).to_numpy(), offsets, missing, False)
+        indices = coded.indices.fill_null(-1).to_numpy()
+        if kind == "multi_label" and offsets is not None and values and {v.lower() for v in values} <= YES | NO:
+            (width, *others) = np.unique(np.diff(offsets)[~missing])
+            if not others and width == 1:
+                raise ValueError(
+                    f"The column {name!r} holds one yes or no. For a column a label, remove --label_column."
+                )
+            if not others:  # A 0 or a 1 for each label, which is then known by its place.
+                held = np.array([value.lower() in YES for value in values])[indices]
+                values, indices = [str(at) for at in range(width)], np.where(held, np.arange(len(held)) % width, -1)
+                return cls(values, indices, offsets, missing, True)
+        return cls(values, indices, offsets, missing, False)
 
     def counts(self) -> dict[str, int]:
         counts = np.bincount(self.indices[self.indices >= 0], minlength=len(self.values))
@@ -80,11 +91,13 @@ class Classes:
             return
         spellings: dict[str, Counter[str]] = defaultdict(Counter)
         for value, count in column.counts().items():
-            if value != "nan" or self.exact:  # a float column's mark for an empty cell
-                spellings[self._key(value)][_tidy(value, self.exact)] += count
+            spellings[self._key(value)][_tidy(value, self.exact)] += count
         sizes = {key: counts.total() for key, counts in spellings.items() if key not in self.unlabelled}
         if not self.exact:
-            self.unlabelled |= {"nan"} | _minus_one(sizes)
+            if all(re.fullmatch(r"-?\d+|nan", key) for key in sizes):  # an empty cell among numbers
+                self.unlabelled.add("nan")
+                sizes.pop("nan", None)
+            self.unlabelled |= _minus_one(sizes)
             sizes = {key: size for key, size in sizes.items() if key not in self.unlabelled}
             _refuse_doubtful_classes(name, sizes, column.offsets is None)
         usual = {key: spellings[key].most_common(1)[0][0] for key in sizes}
@@ -127,10 +140,13 @@ class Classes:
 class Answers:
     """Stands for `Classes` where the labels are texts. All answered rows are of one class, which has no name."""
 
+    no_label: str | None
     names: list[str] = field(default_factory=list)
 
     def encode(self, column: Column, split: str) -> np.ndarray:
-        return np.where(column.missing, UNLABELLED, 0)
+        return np.array([*(UNLABELLED * (value == self.no_label) for value in column.values), UNLABELLED])[
+            column.indices
+        ]
 
 
 def distinct(names: list[str]) -> list[str]:

@@ -85,11 +85,12 @@ def _with_files(
     cells = table[column].to_pylist()
     found = [index.find(cell, path, split) for cell in cells]
     spread = len({os.path.dirname(paths[0]) for paths in found if paths}) > 1
-    if label is None and len(names) > 2 and spread and not _is_meant(path, options):
+    if label is None and spread and not _is_meant(path, options):
         return None  # facts about files that lie in class folders
     for source, cell, paths in zip(table[SOURCE].to_pylist(), cells, found, strict=True):
         if len(paths) > 1:
             raise ValueError(f"{source} names {cell}, which could be {paths[0]} or {paths[1]}. Give its whole path.")
+    logger.info(f"Reading the labels from {path.name}, whose columns are {names}.")
     # A file that is not there stays listed, and is named when it cannot be read.
     files = pa.array(
         each[0] if each else str(path.parent / (cell or "?")) for cell, each in zip(cells, found, strict=True)

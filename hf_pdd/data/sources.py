@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def find_splits(dataset: str, options: DataOptions, media: Media | None = None, 
         return _configured(dataset, config)
     if not path.exists():
         raise FileNotFoundError(f"{dataset} does not exist. Give a Hub id, a folder or a file.")
+    if config and path.is_file():
+        raise ValueError(f"{dataset} is one file, and has no configurations. Remove --dataset_config.")
     if config:
         return _configured(str(path), config)
     if path.is_file() and not path.name.lower().endswith(ARCHIVES):
@@ -54,21 +57,26 @@ def find_splits(dataset: str, options: DataOptions, media: Media | None = None, 
             if listed := listed_splits(path.parent, [path], options, media):
                 return {"train": next(iter(listed.values()))}
             raise ValueError(f"{path} lists no {media.column} files that lie beside it. For text, use a text recipe.")
+        parts = {} if options.sheet else {split_in(name): name for name in tables.parts(path, options)}
+        if "train" in parts and len(parts) > 1:
+            return {
+                split: partial(_read, [path], replace(options, sheet=name)) for split, name in parts.items() if split
+            }
         return {"train": partial(_read, [path], options)}
     path = unwrapped(unpacked(path))
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         return _loaded(datasets.load_from_disk(str(path)))
+    if not media:
+        ends = (".parquet", *tables.SUFFIXES)
+        near, below = _files(path, ends, (1,)), _files(path, ends, (2,))
+        if not near + below:
+            raise ValueError(f"{path} holds no Parquet, CSV, TSV, JSON or Excel files.")
+        return _by_split(path, near + below, options)
     if files := _files(path, (".parquet",)):
         return _by_split(path, files, options)
-    # JSON files are often settings, so they count only where there is no other table.
-    files = _files(path, tuple(end for end in tables.SUFFIXES if end != ".json")) or _files(path, tables.SUFFIXES)
-    if media:
-        files = sorted({*files, *_files(path, ("metadata.csv", "metadata.jsonl"), depths=(2,))})
-        listed = listed_splits(path, [file for file in files if file.parent == path or _lists(file)], options, media)
-        return listed if "train" in listed else folder_splits(path, media) | listed
-    if files:
-        return _by_split(path, files, options)
-    raise ValueError(f"{path} holds no Parquet, CSV, TSV, JSON or Excel files.")
+    files = sorted({*_files(path, tables.SUFFIXES), *_files(path, ("metadata.csv", "metadata.jsonl"), depths=(2,))})
+    listed = listed_splits(path, [file for file in files if file.parent == path or _lists(file)], options, media)
+    return listed if "train" in listed else folder_splits(path, media) | listed
 
 
 def unpacked(path: Path) -> Path:
@@ -161,7 +169,21 @@ def _by_split(root: Path, files: list[Path], options: DataOptions) -> Sources:
     for split in groups.keys() - SPLIT_NAMES.keys():
         names = ", ".join(file.name for file in groups[split])
         logger.warning(f"Not training on {names}: to include a file, put 'train' in its name.")
-    return {split: partial(_read, group, options) for split, group in groups.items()}
+    return {split: partial(_read_best, group, options) for split, group in groups.items()}
+
+
+def _read_best(files: list[Path], options: DataOptions) -> Dataset:
+    """A split's files may be copies of one another in other folders or formats, and JSON files are often settings."""
+
+    def rank(file: Path) -> tuple[bool, bool, int]:
+        return file.suffix.lower() != ".parquet", file.suffix.lower() == ".json", len(file.parts)
+
+    best = min(map(rank, files))
+    used, others = ([file for file in files if (rank(file) == best) == wanted] for wanted in (True, False))
+    if others or 1 < len(used) <= 10:
+        left_out = f", and leaving out {', '.join(file.name for file in others[:10])}" * bool(others)
+        logger.warning(f"Reading {', '.join(file.name for file in used[:10])} as one split{left_out}.")
+    return _read(used, options)
 
 
 def _read(files: list[Path], options: DataOptions) -> Dataset:

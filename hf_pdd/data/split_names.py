@@ -20,5 +20,6 @@ def split_of(word: str) -> str | None:
 
 
 def split_in(name: str) -> str | None:
-    """The split that a word of `name` stands for, as in `seg_train` or `trainLabels`."""
-    return next(filter(None, map(split_of, re.findall("[A-Z]?[a-z]+|[A-Z]+", name))), None)
+    """The split that a word of `name` stands for, as in `seg_train`, `testset` or `trainLabels`."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name)
+    return next(filter(None, (split_of(re.sub("(set|data)$", "", word)) for word in words)), None)

@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from datasets import ClassLabel, Dataset
 
-from .columns import ANSWER_NAMES, LABEL_NAMES, SOURCE, TAG_NAMES, find_column, named
+from .columns import ANSWER_NAMES, LABEL_NAMES, SOURCE, TAG_NAMES, find_column, named, with_flags_joined
 from .folders import Media
 from .labels import UNLABELLED, Answers, Classes, Column, Kind, distinct
 from .options import DataOptions
@@ -99,18 +99,24 @@ def load_splits(
     usable: Callable[[Split, str], Split] = lambda split, label_column: split,
 ) -> Splits:
     """`media` is for data sets of files. `usable` may leave out rows whose input is missing."""
+    _refuse_idle_options(options)
     sources = find_splits(str(options.dataset), options, media, options.dataset_config)
     if "train" not in sources:
         raise ValueError(f"{options.dataset} has no train split, only {', '.join(sources)}.")
     rows = sources["train"]()
+    by_flags = (
+        kind == "multi_label" and not options.label_column and not named(rows.column_names, (*LABEL_NAMES, "tags"))
+    )
+    rows = with_flags_joined(rows, "labels") if by_flags else rows
     typed = [n for n, feature in rows.features.items() if isinstance(getattr(feature, "feature", feature), ClassLabel)]
     usual = {"token": TAG_NAMES, "completion": ANSWER_NAMES}.get(kind, (*LABEL_NAMES, "tags"))
     name = find_column(rows, options.label_column, "label_column", usual, typed)
     column = Column.read(rows, name, kind)
     exact = rows.info.builder_name == "class_folders"
-    classes = Answers() if kind == "completion" else Classes(column, name, options, exact)
+    classes = Answers(options.no_label) if kind == "completion" else Classes(column, name, options, exact)
 
     def labelled(rows: Dataset, split: str) -> Split | None:
+        rows = with_flags_joined(rows, "labels") if by_flags and split != "train" else rows
         own = named(rows.column_names, [name])
         if own is None:
             return None
@@ -126,7 +132,9 @@ def load_splits(
             + " Files need one folder for each class, or a table that lists them with their labels." * bool(media)
         )
     if options.eval_dataset:
-        sources = find_splits(options.eval_dataset, options, media)
+        # One workbook's training sheet is not its evaluation sheet.
+        same = options.eval_dataset == options.dataset
+        sources = find_splits(options.eval_dataset, replace(options, sheet=None) if same else options, media)
         sources = {"eval_dataset" if split == "train" else split: load for split, load in sources.items()}
     if (evaluation := _find_eval_split(sources, labelled, name, options)) is None:
         order, needed = train.shuffled()
@@ -135,6 +143,16 @@ def load_splits(
         train, evaluation = train.take(order[:kept]), train.take(order[kept:])
     train = train.sample(min(math.ceil(options.train_fraction * len(train)), options.max_train_samples or len(train)))
     return Splits(train, evaluation.sample(options.max_eval_samples or len(evaluation)), distinct(classes.names), name)
+
+
+def _refuse_idle_options(options: DataOptions) -> None:
+    files = [name.lower() for name in (options.dataset, options.eval_dataset) if name]
+    for flag, kinds in {
+        "sheet": (".csv", ".tsv", ".jsonl", ".parquet"),
+        "columns": (".json", ".jsonl", ".parquet"),
+    }.items():
+        if getattr(options, flag) and all(name.endswith(kinds) for name in files):
+            raise ValueError(f"--{flag} does not apply to {options.dataset}. Remove it.")
 
 
 def _find_eval_split(

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 _JSON, _WORKBOOKS = (".jsonl", ".ndjson", ".json"), (".xlsx", ".xlsm", ".xls", ".ods")
 _COMPRESSED: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _TITLE_ROWS = 10
 SUFFIXES = tuple(kind + packed for kind in (".csv", ".tsv", *_WORKBOOKS, *_JSON) for packed in ("", *_COMPRESSED))
 
@@ -43,9 +43,11 @@ def read_tables(paths: list[Path], options: DataOptions) -> Dataset:
 def read_table(path: Path, options: DataOptions) -> pa.Table:
     kind = (Path(path.stem) if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
     if kind in _JSON:
-        lines, columns = _from_objects(path, _json_objects(path, read_text(path, options.encoding)))
+        lines, columns = _from_objects(path, _json_rows(path, options))
     elif kind in _WORKBOOKS:
-        lines, columns = _from_records(path, _sheet(path, options.sheet), options)
+        sheets = _sheets(path)
+        cells = sheets[_chosen(path, list(sheets), options.sheet)].to_numpy().tolist() if sheets else []
+        lines, columns = _from_records(path, list(enumerate(cells, 1)), options)
     else:
         records = split_records(path, read_text(path, options.encoding), options.quotes)
         lines, columns = _from_records(path, records, options)
@@ -63,7 +65,9 @@ def read_text(path: Path, encoding: str | None) -> str:
     except (EOFError, LookupError, UnicodeError, gzip.BadGzipFile, lzma.LZMAError) as error:
         raise ValueError(f"Cannot read {path}: {error}.") from None
     if (found := from_bytes(data, cp_isolation=_ENCODINGS).best()) is None:
-        raise ValueError(f"{path} is not UTF-8, UTF-16 or Windows-1252. Name its encoding, as in --encoding cp1251.")
+        raise ValueError(
+            f"{path} is not UTF-8, UTF-16 or Windows-1252. Name its --encoding; utf-8 shows a stray byte."
+        )
     if found.encoding == "cp1252":
         logger.info(f"Reading {path.name} as Windows-1252. If it is not, give --encoding.")
     return str(found).removeprefix("\ufeff")
@@ -77,6 +81,8 @@ def _from_records(path: Path, records: Records, options: DataOptions) -> tuple[l
     top = [[cell.strip() for cell in cells] for _, cells in records[: _TITLE_ROWS + 1]]
     filled = [sum(map(bool, cells)) for cells in top]
     wide = [index for index, count in enumerate(filled) if count > 1] or [0]
+    if sum(len(cells) > 1 for _, cells in records) <= len(records) / 2:
+        wide = [0]  # One column, with a separator in some of its cells.
     known = [*options.named_columns, *LABEL_NAMES, *TAG_NAMES, *ANSWER_NAMES]
     start = next((index for index in wide if named(top[index], known)), wide[0])
     if options.columns:
@@ -86,7 +92,7 @@ def _from_records(path: Path, records: Records, options: DataOptions) -> tuple[l
         body = records[start:]
     else:
         header, body = top[start], [record for record in records[start + 1 :] if record[1] != records[start][1]]
-        _refuse_data_as_header(path, header, body)
+        _refuse_data_as_header(path, header, body, options.named_columns)
     if titles := start - bool(options.columns and start > wide[0]):
         logger.info(f"Leaving out the {titles} title row{'s' * (titles > 1)} of {path.name}: {top[0][0][:40]!r}.")
     for line, cells in body:
@@ -105,9 +111,13 @@ def _from_records(path: Path, records: Records, options: DataOptions) -> tuple[l
     return [line for line, _ in body], columns
 
 
-def _refuse_data_as_header(path: Path, header: list[str], body: Records) -> None:
-    if named(header, (*LABEL_NAMES, *TAG_NAMES, *TEXT_NAMES)):
+def _refuse_data_as_header(path: Path, header: list[str], body: Records, given: list[str]) -> None:
+    if named(header, (*LABEL_NAMES, *TAG_NAMES, *TEXT_NAMES, *(name for name in given if name[:1].isalpha()))):
         return
+    if len(header) == 1 and " " in header[0]:
+        raise ValueError(
+            f"Is {header[0][:30]!r} the header of {path}? If so, give --text_column; if not, --columns text."
+        )
     for at, name in enumerate(header):
         if name and (re.fullmatch(r"-?[\d.]+", name) or any(cells[at : at + 1] == [name] for _, cells in body)):
             example = ["text", *(f"text{number}" for number in range(2, len(header)))][: len(header) - 1]
@@ -118,19 +128,29 @@ def _refuse_data_as_header(path: Path, header: list[str], body: Records) -> None
             )
 
 
-def _sheet(path: Path, wanted: str | None) -> Records:
+def parts(path: Path, options: DataOptions) -> list[str]:
+    """The names of a workbook's sheets, or of a JSON object's arrays."""
+    if path.suffix.lower() == ".json":
+        objects = _json_objects(path, read_text(path, options.encoding))
+        return list(_arrays(objects[0][1])) if len(objects) == 1 else []
+    return list(_sheets(path)) if path.suffix.lower() in _WORKBOOKS else []
+
+
+def _chosen(path: Path, names: list[str], wanted: str | None) -> str:
+    if (wanted not in names) if wanted else len(names) > 1:
+        raise ValueError(f"{path} has the sheets {names}. Choose one with --sheet.")
+    return wanted or names[0]
+
+
+def _sheets(path: Path) -> dict[str, pd.DataFrame]:
     try:
         sheets = pd.read_excel(path, None, header=None, dtype=str, na_filter=False, engine="calamine")
     except CalamineError as error:
         raise ValueError(f"Cannot read {path} as a workbook: {error}.") from None
-    names = [str(name) for name, cells in sheets.items() if not cells.empty]
-    if (wanted not in names) if wanted else len(names) > 1:
-        raise ValueError(f"{path} has the sheets {names}. Choose one with --sheet.")
-    return list(enumerate(sheets[wanted or names[0]].to_numpy().tolist(), 1)) if names else []
+    return {str(name): cells for name, cells in sheets.items() if not cells.empty}
 
 
-def _json_objects(path: Path, text: str) -> Iterable[tuple[int, Any]]:
-    """Each object with its line or, in an array, its place."""
+def _json_objects(path: Path, text: str) -> list[tuple[int, Any]]:
     decoder, objects, at, line = json.JSONDecoder(), [], 0, 1
     while found := re.compile(r"\S").search(text, at):
         line += text.count("\n", at, found.start())
@@ -140,37 +160,50 @@ def _json_objects(path: Path, text: str) -> Iterable[tuple[int, Any]]:
             raise ValueError(f"Line {error.lineno} of {path} is not valid JSON: {error.msg}.") from None
         objects.append((line, value))
         line += text.count("\n", found.start(), at)
-    if len(objects) != 1:
+    return objects
+
+
+def _arrays(whole: Any) -> dict[str, list]:
+    """The arrays of rows in a JSON object."""
+    values = whole.items() if isinstance(whole, dict) else ()
+    return {name: value for name, value in values if isinstance(value, list) and value and isinstance(value[0], dict)}
+
+
+def _json_rows(path: Path, options: DataOptions) -> Iterable[tuple[int, Any]]:
+    """Each object with its line or, in an array, its place."""
+    if len(objects := _json_objects(path, read_text(path, options.encoding))) != 1:
         return objects
-    whole = objects[0][1]
-    if isinstance(whole, dict):
-        arrays = [
-            value for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)
-        ]
-        by_column = whole and all(isinstance(value, dict) for value in whole.values())  # pandas' default
-        whole = (
-            arrays[-1] if arrays else pd.DataFrame(whole, dtype=object).to_dict("records") if by_column else [whole]
-        )
+    if arrays := _arrays(whole := objects[0][1]):
+        whole = arrays[_chosen(path, list(arrays), options.sheet)]
+    elif isinstance(whole, dict) and {"columns", "data"} <= whole.keys():
+        whole = [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
+    elif isinstance(whole, dict) and whole and all(isinstance(value, dict | list) for value in whole.values()):
+        # pandas saves a table by column or by row number.
+        by_row = all(name.isdecimal() for name in whole)
+        whole = list(whole.values()) if by_row else pd.DataFrame(whole, dtype=object).to_dict("records")
     return enumerate(whole if isinstance(whole, list) else [whole], 1)
 
 
 def _from_objects(path: Path, objects: Iterable[tuple[int, Any]]) -> tuple[list[int], dict[str, pa.Array]]:
-    rows = dict(enumerate(pair for pair in objects if pair[1] != {}))
-    for line, row in rows.values():
+    rows: list[tuple[int, dict[str, Any]]] = []
+    names: dict[str, str] = {}
+    for line, row in objects:
         if not isinstance(row, dict):
             raise ValueError(f"Entry {line} of {path} is not a JSON object: {str(row)[:60]!r}.")
+        if row:
+            rows.append((line, {names.setdefault(key.strip().lower(), key.strip()): v for key, v in row.items()}))
     columns = {}
-    for name in dict.fromkeys(name for _, row in rows.values() for name in row):
-        values = [row.get(name) for _, row in rows.values()]
+    for name in names.values():
+        values = [row.get(name) for _, row in rows]
         if any(isinstance(value, list) for value in values):
             lists = (value if isinstance(value, list | None) else [value] for value in values)
-            columns[name.strip()] = pa.array([v and [*map(_as_text, v)] for v in lists], pa.list_(pa.string()))
+            columns[name] = pa.array([v and [*map(_as_text, v)] for v in lists], pa.list_(pa.string()))
         else:
-            columns[name.strip()] = pa.array(map(_as_text, values), pa.string())
-    return [line for line, _ in rows.values()], columns
+            columns[name] = pa.array(map(_as_text, values), pa.string())
+    return [line for line, _ in rows], columns
 
 
 def _as_text(value: Any) -> str | None:
     if isinstance(value, str):
-        return value.strip() or None
+        return value.encode(errors="replace").decode().strip() or None  # JSON can hold half of an emoji
     return None if value is None or value != value else json.dumps(value, ensure_ascii=False)

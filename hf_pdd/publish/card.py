@@ -16,18 +16,6 @@ CardFacts = dict[str, Any]
 """What a card says beside the history, as JSON that is free of tokens and local paths: see `card_facts`."""
 
 
-def text(value: object) -> str:
-    """Markdown that shows `value` as it is: a code span, in which no markup, link or formula is read."""
-    line = summary.one_line(value, 200).strip()
-    if re.fullmatch(r"[^\W_]+([ /-][^\W_]+|(?<=\d)\.\d+)*", line):
-        return line
-    if "|" in line or "<" in line or not line:
-        # A table splits on a bar even inside a code span. As character references, signs have no meaning.
-        return re.sub(r"[!-/:-@\[-`{-~]", lambda sign: f"&#{ord(sign[0])};", line)
-    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
-    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"
-
-
 def _metric_name(key: str) -> str:
     return key.removeprefix("eval_").replace("_", " ").capitalize()
 
@@ -73,7 +61,7 @@ def write_card(folder: Path, facts: CardFacts, history: History, figures: bool =
         history=history,
         whole=not theirs,
         figures=FIGURES_DIR if figures else None,
-        text=text,
+        text=summary.as_text,
         summary=summary,
         metrics=[(_metric_name(key), value) for key, value in facts["results"].items()],
         command=_shell(facts["command"]),

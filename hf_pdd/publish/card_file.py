@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ..files import atomic_write
 from .folder import CARD_NAME, SPARE_CARD_NAME, Manifest
 
 _SEAL = re.compile(r"\n<!-- hf_pdd card, format 1, checksum (\w+) -->\n")
@@ -25,7 +26,8 @@ def _sealed(text: str) -> str:
 
 def write_sealed(path: Path, text: str) -> None:
     """Write `text` with a closing comment that holds its checksum."""
-    path.write_text(_sealed(text), encoding="utf-8", newline="\n")
+    with atomic_write(path) as file:
+        file.write(_sealed(text).encode())
 
 
 def is_edited(text: str) -> bool:
@@ -48,15 +50,16 @@ def generating_card(folder: Path) -> Iterator[None]:
     if aside.exists():
         aside.replace(card)  # A kill cut this block short, so the card in its place is ours and unsealed.
     card.replace(aside) if (edited := is_edited(read_card(card))) else aside.touch()
-    for stale in (card, folder / SPARE_CARD_NAME):
-        stale.unlink(missing_ok=True)
+    card.unlink(missing_ok=True)
+    if not is_edited(read_card(spare := folder / SPARE_CARD_NAME)):
+        spare.unlink(missing_ok=True)
     _generating.add(folder)
     try:
         yield
     finally:
         _generating.remove(folder)
-        if card.is_file():
-            write_sealed(folder / SPARE_CARD_NAME if edited else card, read_card(card))
+        if card.is_file() and not (edited and spare.exists()):
+            write_sealed(spare if edited else card, read_card(card))
         aside.replace(card) if edited else aside.unlink()
     if (saved := Manifest.load(folder)).card_facts:
         replace(saved, card_facts=None).save(folder)

@@ -16,17 +16,11 @@ from .secrets import is_hub_id, public, public_command
 
 # The end of a model's class name, and the Hub's name for its task.
 _HEADS = {
-    "ForImageClassification": "image-classification",
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForSemanticSegmentation": "image-segmentation",
-    "ForAudioClassification": "audio-classification",
-    "ForVideoClassification": "video-classification",
-    "ForMultipleChoice": "multiple-choice",
-    "ForQuestionAnswering": "question-answering",
-    "ForCausalLM": "text-generation",
-    "ForSeq2SeqLM": "text-generation",
+    f"For{kind}Classification": f"{kind.lower()}-classification" for kind in ("Image", "Token", "Audio", "Video")
 }
+_HEADS |= {"ForSequenceClassification": "text-classification", "ForSemanticSegmentation": "image-segmentation"}
+_HEADS |= {"ForMultipleChoice": "multiple-choice", "ForQuestionAnswering": "question-answering"}
+_HEADS |= dict.fromkeys(("ForCausalLM", "ForSeq2SeqLM"), "text-generation")
 _TASKS = {"token": "token-classification", "segmentation": "image-segmentation"}
 _ALWAYS_SHOWN = ("num_train_epochs", "per_device_train_batch_size", "learning_rate", "lr_scheduler_type", "seed")
 _SHOWN_IF_SET = (
@@ -38,10 +32,9 @@ _RESULT = re.compile(r"(?!.*_(runtime|per_second|model_preparation_time|mem_\w+)
 
 def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
     """The facts about the weights in memory."""
-    args = trainer.args
+    args, peft = trainer.args, loadable.is_peft(model)
     repo_id = trainer.hub_model_id or args.hub_model_id
     name = options.get("model_name") or (repo_id or Path(args.output_dir).absolute().name).split("/")[-1]
-    peft = loadable.is_peft(model)
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     head = next((end for end in _HEADS for cls in type(inner).__mro__ if cls.__name__.endswith(end)), None)
     if head is None and getattr(inner, "can_generate", bool)():

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import yaml
 from huggingface_hub import CommitInfo, HfApi, ModelCard, get_token
@@ -86,9 +87,12 @@ class Repo:
                 if small and any(token in path.read_bytes() for token in tokens):
                     raise ValueError(f"{path.relative_to(export.path)} holds your Hugging Face token. Remove it.")
             self._fit_card(export.path / CARD_NAME)
-            return self.api.upload_folder(
-                repo_id=self.id, folder_path=export.path, commit_message=message, revision=self.revision
+            # An earlier upload's adapter would be loaded on top of whole weights.
+            stale = (
+                None if (export.path / "adapter_config.json").exists() else ["adapter_config.json", "adapter_model.*"]
             )
+            where: Any = {"repo_id": self.id, "revision": self.revision, "folder_path": export.path}
+            return self.api.upload_folder(**where, commit_message=message, delete_patterns=stale)
 
     def _fit_card(self, card: Path) -> None:
         """Keep what someone wrote on the Hub's own copy, and make a generated card's examples load this repository."""
@@ -114,9 +118,12 @@ class Repo:
 def export_run(folder: Path) -> Export:
     """All that a push of `folder` sends."""
     if not Manifest.load(folder).files:
-        raise FileNotFoundError(f"{folder} holds no model that PDDTrainer saved. Call trainer.save_model() first.")
+        raise FileNotFoundError(
+            f"{folder} holds no model that PDDTrainer saved. Check the path, or call save_model()."
+        )
     write_pending_card(folder, folder)
-    return Export(folder).add(folder, run_files(folder))
+    theirs = {SPARE_CARD_NAME} if is_edited(read_card(folder / SPARE_CARD_NAME)) else set()
+    return Export(folder).add(folder, run_files(folder) - theirs)
 
 
 def push_run(

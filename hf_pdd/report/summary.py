@@ -1,5 +1,7 @@
 """The numbers and phrases that the card and the report share."""
 
+import re
+
 import numpy as np
 
 from ..selection.history import History
@@ -50,3 +52,15 @@ def one_line(text: object, width: int = 80) -> str:
     """Text without line breaks or control characters, cut to `width`."""
     line = "".join(char if char.isprintable() else " " for char in str(text))
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def as_text(value: object) -> str:
+    """Markdown that shows `value` as it is: a code span, in which no markup, link or formula is read."""
+    line = one_line(value, 200).strip()
+    if re.fullmatch(r"[^\W_]+([ /-][^\W_]+|(?<=\d)\.\d+)*", line):
+        return line
+    if "|" in line or "<" in line or not line:
+        # A table splits on a bar even inside a code span. As character references, signs have no meaning.
+        return re.sub(r"[!-/:-@\[-`{-~]", lambda sign: f"&#{ord(sign[0])};", line)
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    return f"{fence} {line} {fence}" if "`" in line else f"`{line}`"

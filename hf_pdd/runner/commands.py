@@ -12,7 +12,7 @@ from transformers import TrainingArguments
 
 from ..report import COMPARISON_NAME
 from ..report.sheets import DOUBTFUL_NAME, PREDICTIONS_NAME
-from . import output
+from . import output, ownership
 from .compare import Results, compare_arms, comparison_table, verdict
 from .flags import FlagParser
 from .recipe import Recipe
@@ -24,12 +24,15 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     """Run a recipe with the flags in `argv`, by default the program's own."""
     with command_line():
         settings = Settings.from_argv(recipe, sys.argv[1:] if argv is None else argv)
+    with command_line((Exception,)):
         if results := output.finish_upload(settings):
             print(f"The run in {settings.output_dir} had finished but for its upload, which is now done.")
             return results
+    with command_line():
         run = Run(settings)
-    # What fails in the first step is as a rule the input or a setting. A later error is not.
-    with command_line((Exception,), when=lambda: not run.trainer.state.global_step):
+    upload_due = settings.output_dir / ownership.UPLOAD_DUE_NAME
+    # What fails in the first step is as a rule the input or a setting, and in the upload the Hub.
+    with command_line((Exception,), when=lambda: not run.trainer.state.global_step or upload_due.exists()):
         results = run.train()
     if run.trainer.is_world_process_zero():
         if share := results.get("resize_pixel_share"):
@@ -54,6 +57,8 @@ def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:
         settings = Settings(recipe, **given)
         if refused := [name for name in ("push_to_hub", "resume_from_checkpoint") if settings.values.get(name)]:
             raise ValueError(f"compare makes several runs, so it does not take --{refused[0]}.")
+        if (page := settings.output_dir / COMPARISON_NAME).exists() and not page.read_bytes().startswith(b"| Run "):
+            raise FileExistsError(f"{page} is not a comparison's. Move it, or choose another --output_dir.")
         workload = prepare(settings)
     with command_line((FileExistsError,)):
         results = compare_arms(settings, workload, seeds or [settings.values.get("seed", TrainingArguments.seed)])

@@ -25,7 +25,10 @@ def run_once(settings: Settings, workload: Workload, plain: bool = False) -> Res
     """Run, unless the folder already holds this run's results."""
     if not (results := output.finished_results(settings)):
         return Run(settings, workload, plain).train()
-    if results["data_digest"] != workload.digest():
+    if results["data_digest"] != workload.digest() or results.get("input_digest") not in (
+        None,
+        workload.input_digest(),
+    ):
         raise FileExistsError(f"{settings.output_dir} holds a run on other data. {output.MEND}")
     logger.info(f"Reusing the finished run in {settings.output_dir}.")
     return results

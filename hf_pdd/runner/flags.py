@@ -46,7 +46,10 @@ class FlagParser(HfArgumentParser):
         self.recipe = recipe
 
     def format_help(self) -> str:
-        hidden = {setting.name for setting in fields(TrainingArguments)} | {"help"}
+        hidden = {setting.name for setting in fields(TrainingArguments)} | {
+            "help",
+            *getattr(self.recipe.options, "unused", ()),
+        }
         shown = {action.dest: action for action in reversed(self._actions) if action.dest not in hidden}
         lines = [f"  --{name:<24}{action.help}" for name, action in reversed(shown.items())]
         usual = f"Trainer's, among others: {', '.join(f'--{name}' for name in _USUAL)}."

@@ -88,7 +88,7 @@ class TextOptions(Options):
     text_column: str | None = option("The column with the text, if there are several.")
     text_columns: list[str] | None = option("Several columns, joined into one text.")
     text_pair_column: str | None = option("A second text, for tasks on pairs.")
-    max_length: int = option("Cut each row to this many tokens.", 256)
+    max_length: int = option("The most tokens in a row.", 256)
 
     kind: ClassVar[Kind] = "single_label"
 
@@ -111,11 +111,12 @@ class TokenOptions(TextOptions):
 
 class CompletionOptions(TextOptions):
     kind = "completion"
+    unused = "class_weights", "text_pair_column", "exact_labels"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.class_weights or self.text_pair_column:
-            raise ValueError("Completions have no classes and no pairs. Remove class_weights and text_pair_column.")
+        if given := [name for name in self.unused if getattr(self, name)]:
+            raise ValueError(f"Completions have no classes and no pairs. Remove --{given[0]}.")
 
 
 @dataclass(frozen=True)

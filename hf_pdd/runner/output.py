@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ..checkpoints import is_saved, saved_checkpoints
+from ..checkpoints import TRAINER_STATE_NAME, is_saved, saved_checkpoints
 from ..files import atomic_write
 from ..publish.card_file import is_edited, read_card
 from ..publish.folder import CARD_NAME, MANIFEST_NAME, SETTINGS_NAME
@@ -62,7 +62,15 @@ def checkpoint_to_resume(settings: Settings) -> str | None:
         raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {MEND}")
     if saved and str(chosen).lower() == "false":
         raise FileExistsError(f"{folder} holds an unfinished run. {MEND}")
-    return str(saved[0]) if saved else None
+    return _before_early_stop(saved) if saved else None
+
+
+def _before_early_stop(saved: list[Path]) -> str:
+    """Trainer would train on from a checkpoint at which patience ran out. From the one before, it stops again."""
+    callbacks = json.loads((saved[0] / TRAINER_STATE_NAME).read_bytes()).get("stateful_callbacks") or {}
+    own = callbacks.get("EarlyStoppingCallback")
+    spent = own and own["attributes"]["early_stopping_patience_counter"] >= own["args"]["early_stopping_patience"]
+    return str(saved[1] if spent and len(saved) > 1 else saved[0])
 
 
 def check_unused(folder: Path) -> None:

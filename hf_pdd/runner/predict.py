@@ -39,6 +39,8 @@ class _Input:
     lengths: np.ndarray | None = None
     text: Callable[[np.ndarray], list[str]] = lambda rows: [""] * len(rows)
     kind: str = "single_label"
+    blank: frozenset[int] = frozenset()
+    """Rows without a text."""
     answer: Callable[..., tuple[list[str], list[Any]]] | None = None
     """In place of `_classify`."""
 
@@ -95,7 +97,7 @@ def _labelled(data: _Input, batch_size: int) -> Iterator[tuple[Any, ...]]:
                     inputs = {name: value.to(device) for name, value in inputs.items()}
                     answers = zip(*(data.answer or _classify)(data, inputs, known), strict=True)
                 for row, answer, marks in zip(part, answers, known, strict=True):
-                    found[row] = answer if marks.max() >= 0 else ("", "")
+                    found[row] = answer if marks.max() >= 0 and row not in data.blank else ("", "")
                 bar.update(len(part))
             numbered = SOURCE not in data.rows.column_names
             sources = (
@@ -111,6 +113,7 @@ def _text(run_dir: Path, options: Any) -> _Input:
     cells = texts.read(rows, named(rows.column_names, [options.label_column or "", *LABEL_NAMES, *TAG_NAMES]))
     encoded, collate = texts.encode(cells), texts.collator()
     lengths = pa.compute.list_value_length(encoded["input_ids"]).to_numpy()
+    blank = frozenset(row for row, text in enumerate(cells[0].to_pylist()) if not text)
     model, encoded = model_class(options).from_pretrained(run_dir), encoded.combine_chunks()
     return _Input(
         rows,
@@ -119,6 +122,7 @@ def _text(run_dir: Path, options: Any) -> _Input:
         lengths,
         lambda at: shown(cells, at),
         options.kind,
+        blank,
     )
 
 

@@ -105,8 +105,6 @@ class Run:
             raise ValueError(
                 f"metric_for_best_model must be one of {known}, not {metric}.{did_you_mean(metric, known)}"
             )
-        if self.settings.options.early_stopping_patience and args.eval_strategy == "no":
-            raise ValueError("early_stopping_patience needs evaluations. Remove --eval_strategy no.")
 
     def _metrics(self, prediction: Any) -> dict[str, float]:
         self._evaluated = prediction.predictions, prediction.label_ids
@@ -141,7 +139,7 @@ class Run:
         ):
             raise SystemExit("Stopped by a signal, after a checkpoint. The same command resumes the run.")
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
-        results["data_digest"] = workload.digest()
+        results["data_digest"], results["input_digest"] = workload.digest(), workload.input_digest()
         results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
         if not self.plain and (resize := trainer.pop_callback(ProgressiveResize)):
             datapoints = [record.datapoints for record in trainer.pdd_history]

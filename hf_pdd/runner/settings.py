@@ -63,6 +63,9 @@ class Settings:
         if given.get("early_stopping_patience"):
             base |= dict.fromkeys(("load_best_model_at_end", "restore_callback_states_from_checkpoint"), True)
             base["metric_for_best_model"] = "macro_f1"
+            if "no" in (given.get("eval_strategy"), given.get("save_strategy")):
+                raise ValueError("early_stopping_patience needs evaluations and checkpoints. Remove the strategy no.")
+        base |= {f"{kind}_strategy": "steps" for kind in ("eval", "save", "logging") if given.get(f"{kind}_steps")}
 
         self.recipe, self.given = recipe, given
         self.values: dict[str, Any] = {"protocol": protocol} | base | given

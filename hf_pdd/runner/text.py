@@ -12,7 +12,7 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from ..data.columns import TEXT_NAMES, find_column, names_of, text_columns
+from ..data.columns import TEXT_NAMES, find_column, names_of, split_cells, text_columns
 from ..data.labels import label_settings
 from ..data.splits import Split, load_splits
 from ..vision.batches import IGNORED
@@ -46,7 +46,7 @@ class Texts:
         table = rows.select_columns(names).with_format("arrow")[:]
         cells = [table[name].combine_chunks() for name in names]
         if self.words:
-            return cells if pa.types.is_nested(cells[0].type) else [pc.utf8_split_whitespace(cells[0].fill_null(""))]
+            return cells if pa.types.is_nested(cells[0].type) else [split_cells(cells[0], r"\s+")]
         cells = [each.cast(pa.large_string()).fill_null("") for each in cells]
         pair = [cells.pop()] if self.options.text_pair_column else []
         return [pc.binary_join_element_wise(*cells, pa.scalar("\n", pa.large_string())), *pair]

@@ -1,6 +1,7 @@
 """What a run trains: data that is ready, and a way to build the model."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +50,14 @@ class Workload:
         """The source and the text of some rows of "train" or "eval"."""
         sources = getattr(self.splits, split).sources(rows) if self.splits else [f"row {row + 1}" for row in rows]
         return sources, self.text(split, rows)
+
+    def input_digest(self) -> str:
+        """Changes when either split's texts, or the names of its files, change."""
+        digest = hashlib.sha256()
+        for name in ("train", "eval"):
+            sources, texts = self.identify(name, np.arange(len(getattr(self, name))))
+            digest.update("\0".join(texts if any(texts) else map(os.path.basename, sources)).encode())
+        return digest.hexdigest()[:16]
 
     def digest(self) -> str:
         """Changes when the classes, or either split's labels or their order, change."""

@@ -8,7 +8,7 @@ import numpy as np
 from .history import RoundRecord
 from .rule import Candidates, Observations, Rule, Selection, WindowRule
 from .scores import METRICS, class_scores
-from .table import JUDGED, SCREENED, TRAINED, RowTable
+from .table import JUDGED, SCREENED, SUSPICION_STEP, TRAINED, RowTable
 from .tally import Arrays, CellTally, LabelTally, Tally
 
 Scorer = Callable[[Tally, np.ndarray, np.ndarray], np.ndarray]
@@ -183,7 +183,7 @@ class Selector:
         for positions, classes in (self.tally.members(rows), self.tally.predicted(rows)):
             parts = np.split(classes, np.searchsorted(positions, np.arange(1, len(rows))))[: len(rows)]
             texts.append(["; ".join(names[c] for c in part) if names else "" for part in parts])
-        return list(zip(rows.tolist(), *texts, (table.suspicions[rows] / 255).tolist(), strict=True))
+        return list(zip(rows.tolist(), *texts, (table.suspicions[rows] * SUSPICION_STEP).tolist(), strict=True))
 
     def state_dict(self) -> dict[str, dict[str, np.ndarray]]:
         return {

@@ -8,7 +8,8 @@ from .tally import Arrays
 
 # Bits of `RowTable.flags`. The first two last for a round, and the third for a window.
 TRAINED, JUDGED, SCREENED = 1, 2, 4
-_MOST_VISITS = 16
+_MOST_VISITS = 8
+SUSPICION_STEP = 1 / 16
 
 
 @dataclass
@@ -26,8 +27,8 @@ class RowTable:
     lengths: np.ndarray
     """A sequence's length on a log scale; 0 if unknown."""
     suspicions: np.ndarray
-    """From 0 to 255, a running mean of how surely the model contradicts the label. The latest loss alone would hide a
-    wrong label once the model has memorised it."""
+    """A running mean of how far the label's logit lies below the top one, in units of `SUSPICION_STEP`. The latest
+    loss alone would hide a wrong label once the model has memorised it."""
 
     @classmethod
     def empty(cls, num_rows: int) -> "RowTable":
@@ -43,8 +44,10 @@ class RowTable:
         self.doubts[rows] = np.where(alone, doubt, (self.doubts[rows] + doubt) / 2)
         self.losses[rows], self.confidences[rows] = loss, stats["confidence"][chosen]
         self.visits[rows] = np.minimum(self.visits[rows] + 1, _MOST_VISITS)
-        wrong = doubt if "cells" in stats else -np.expm1(-loss) * stats["confidence"][chosen]
-        change = np.nan_to_num(255 * wrong - self.suspicions[rows]) * np.isfinite(loss) / self.visits[rows]
+        # A row with several labels goes by its worst. Its first pass is left out as soon as it has had another.
+        gap = -np.log(1.001 - doubt) if "cells" in stats else loss + np.log(self.confidences[rows] + 1e-9)
+        change = np.where(np.isfinite(loss), gap / SUSPICION_STEP - self.suspicions[rows], 0)
+        change /= np.maximum(self.visits[rows] - 1, 1)
         self.suspicions[rows] = np.rint(self.suspicions[rows] + change).clip(0, 255)
         if "fingerprint" in stats:
             self.fingerprints[rows], self.lengths[rows] = stats["fingerprint"][chosen], stats["length"][chosen]

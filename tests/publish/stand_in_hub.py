@@ -171,6 +171,8 @@ class Handler(BaseHTTPRequestHandler):
                 added[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "lfsFile":
                 added[line["value"]["path"]] = self.server.blobs[line["value"]["oid"]]
+            elif line["key"] == "deletedFile":
+                del repo.branches[revision][line["value"]["path"]]
         repo.branches[revision].update(added)
         self.server.commits.append(added)
         oid, name = sha(repo.branches[revision]), re.search(f"models/{REPO}", self.path)[1]

@@ -40,9 +40,19 @@ def test_a_recipe_pushes_its_model_and_nothing_private(hub, tmp_path):
     assert sorted(answer["label"] for answer in answers) == COLOURS
 
 
+def test_a_merged_model_replaces_its_checkpoints_adapter(hub, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/README.generated.md").write_text("Mine.")
+    main([*recipe_flags(tmp_path), "--lora_r", "2"])
+    assert "adapter_config.json" in dict(hub.uploaded()) and "README.generated.md" not in dict(hub.uploaded())
+    assert (tmp_path / "run/README.generated.md").read_text() == "Mine."
+    local, remote = (pipeline("image-classification", name) for name in (str(tmp_path / "run"), "alice/colours"))
+    assert local(Image.new("RGB", (20, 20))) == remote(Image.new("RGB", (20, 20)))
+
+
 def test_the_same_command_finishes_an_upload_without_training_again(hub, tmp_path, capsys):
     flags, hub.fail = [*recipe_flags(tmp_path), "--hub_strategy", "end"], "/commit/"
-    with pytest.raises((Exception, SystemExit), match="hf-pdd push"):
+    with pytest.raises(SystemExit, match="hf-pdd push"):
         main(flags)
     hub.fail = None
     main(flags)

@@ -112,8 +112,8 @@ def test_tokens():
     tags = {"the": "O", "north": "B-place", "agent": "B-person", "seven": "I-person"}
     sentences = [["the", "north"], ["agent", "seven", "the"], ["the", "agent", "seven", "north"]] * 20
     rows = [{"tokens": words, "ner_tags": [tags[word] for word in words]} for words in sentences]
-    Path("rows.json").write_text(json.dumps(rows))
-    assert train(tokens.RECIPE, text_flags("rows.json"))["eval_f1"] == 1
+    pd.DataFrame(rows).to_csv("rows.csv", index=False)
+    assert train(tokens.RECIPE, text_flags("rows.csv"))["eval_f1"] == 1
     assert [found["entity"] for found in pipeline("token-classification", "out")("the north")] == ["B-place"]
     Path("lines.txt").write_text("north the agent\n")
     assert predicted("lines.txt")["prediction"].tolist() == ["B-place O B-person"]
@@ -181,6 +181,16 @@ def test_early_stopping_keeps_the_best_model():
     more = "--early_stopping_patience", 2, "--save_strategy", "epoch", "--num_train_epochs", 40
     results = train(text_classification.RECIPE, text_flags(*two_columns(), *more))
     assert results["eval_macro_f1"] == 1 and results["pdd_rounds"] < 20
+    Path("out/all_results.json").unlink()  # as after a kill just before the end
+    assert train(text_classification.RECIPE, text_flags(*two_columns(), *more))["steps"] == results["steps"]
+
+
+def test_compare_notices_other_texts_under_the_same_labels():
+    argv = ["compare", "text_classification", *text_flags(*two_columns(), "--num_train_epochs", 1)]
+    main(argv)
+    Path("rows.csv").write_text(Path("rows.csv").read_text().replace("the,", "north,"))
+    with pytest.raises(SystemExit, match="on other data"):
+        main(argv)
 
 
 @pytest.mark.parametrize(("more", "answer"), [([], "common"), (["--class_weights"], "rare")])

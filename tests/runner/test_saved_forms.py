@@ -74,6 +74,10 @@ FORMS = {
     "wrapped.json": json.dumps({"version": 1, "data": OBJECTS}),
     "by_column.json": pd.DataFrame(OBJECTS).to_json(),
     "utf16.jsonl": "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in OBJECTS).encode("utf-16"),
+    "lists.json": json.dumps(pd.DataFrame(OBJECTS).to_dict("list")),
+    "split.json": pd.DataFrame(OBJECTS).to_json(orient="split"),
+    "index.json": pd.DataFrame(OBJECTS).to_json(orient="index"),
+    "keys.jsonl": "\n".join(json.dumps(row).replace("text", "Text", row["label"]) for row in OBJECTS),
     "book.xlsx": workbook("Tickets"),
     "offset.XLSX": workbook("Tickets", startrow=3, startcol=2),
 }
@@ -147,6 +151,51 @@ def test_several_sheets_need_a_choice():
     with pytest.raises(ValueError, match=r"sheets \['One', 'Two'\].*--sheet"):
         read(put("book.xlsx", workbook("One", "Two")))
     assert read("book.xlsx", sheet="Two") == ROWS
+
+
+def test_sheets_arrays_and_files_named_after_splits_are_splits():
+    put("splits.json", json.dumps({"train": OBJECTS[:20], "test": OBJECTS[20:]}))
+    for first, test in (
+        ("a/trainset.csv", "a/testset.csv"),
+        ("b/train.csv", "b/test/test.csv"),
+        ("c/train.csv", None),
+    ):
+        put(first, lines(ROWS[:20]))
+        put(test or "c/test.json", lines(ROWS[20:]) if test else json.dumps(OBJECTS[20:]))
+    pd.DataFrame({"vector": [1.5]}).to_parquet("c/embeddings.parquet")
+    for name in ("splits.json", "a", "b", "c"):
+        assert read(name) == ROWS and len(load_splits(DataOptions(name)).eval) == 10
+    put("book.xlsx", workbook("train", "test"))
+    assert load_splits(DataOptions("book.xlsx", sheet="train", eval_dataset="book.xlsx")).eval.name == "test"
+
+
+def test_excels_quotes_in_a_tsv_file_enclose_cells():
+    assert read(put("a.tsv", lines([('"a, b"', "1"), ('"say ""c"""', "1"), *ROWS], "\t")))[:2] == [
+        ("a, b", "1"),
+        ('say "c"', "1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("text\na\nb\nhello, c\nd\n", "line 4"), ("the a\nthe b\n", "--columns text")]
+)
+def test_a_table_of_one_column_loses_no_row(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_table(Path(put("a.csv", text)), DataOptions())
+
+
+@pytest.mark.parametrize("form", ["flags", "vectors", "printed"])
+def test_several_labels_in_any_form(form):
+    held = np.arange(40)[:, None] >> np.arange(3) & 1
+    columns = {
+        "flags": dict(zip("012", held.T, strict=True)),
+        "vectors": {"labels": held.tolist()},
+        "printed": {"labels": [np.flatnonzero(row).astype(str) for row in held]},
+    }
+    pd.DataFrame({"text": "a", **columns[form]}).to_csv("rows.csv", index=False)
+    splits = load_splits(DataOptions("rows.csv", eval_dataset="rows.csv"), kind="multi_label")
+    assert splits.class_names == ["0", "1", "2"]
+    assert [ids[ids >= 0].tolist() for ids in splits.eval.labels] == [np.flatnonzero(row).tolist() for row in held]
 
 
 def test_whole_numbers_are_one_class_in_any_spelling():
@@ -248,7 +297,7 @@ def test_split_folders_without_a_table_are_not_classes():
 def test_a_table_of_other_facts_leaves_class_folders_alone():
     for row in range(8):
         put(f"d/{NAMES[row % 2]}/{row}.png", b"")
-    put("d/sizes.csv", lines([(f"{row}.png", "3", "4") for row in range(8)], header=("file", "width", "height")))
+    put("d/sizes.csv", lines([(f"{row}.png", str(row // 4)) for row in range(8)], header=("file", "width")))
     assert {name for _, name in read("d", "__source__", IMAGES)} == set(NAMES)
 
 
