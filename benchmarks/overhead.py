@@ -23,7 +23,7 @@ from .markdown import parser_for, write_page
 from .trial import Trial
 from .workloads import WORKLOADS, Data, Workload
 
-STEPS = {"sst2": 25, "fashion": 100, "segmentation": 50, "stock": 4}
+STEPS = {"sst2": 25, "fashion": 100, "segmentation": 50, "stock": 4, "many": 50}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
 
@@ -35,6 +35,19 @@ def _stock_segformer(root: Path) -> Data:
     return Data(rows, [], [], lambda: transformers.SegformerForSemanticSegmentation(config))
 
 
+def _many_labels(root: Path) -> Data:
+    """The worst case: the loss over 3,000 labels is nearly all of the step."""
+
+    class Tiny(torch.nn.Sequential):
+        def forward(self, x: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+            logits = super().forward(x)
+            return {"loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels), "logits": logits}
+
+    rows = [{"x": torch.randn(20), "labels": (torch.rand(3000) < 1e-3).float()} for _ in range(6400)]
+    return Data(rows, [], [], lambda: Tiny(torch.nn.Linear(20, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3000)))
+
+
+MANY = Workload("16 hidden units under 3,000 labels", _many_labels, 1, 5e-5, 128)
 STOCK = Workload("SegFormer-B0, 19 classes, random 128 px images", _stock_segformer, 1, 1e-4, 4)
 
 
@@ -135,7 +148,7 @@ def main() -> None:
         "Added (quartiles)",
         "Device waits added a step",
     ]
-    with mock.patch.dict(WORKLOADS, stock=STOCK):
+    with mock.patch.dict(WORKLOADS, stock=STOCK, many=MANY):
         steps = tables.table(
             header, [nothing_dropped(name, options.data, options.repeats) for name in options.workloads]
         )

@@ -116,7 +116,7 @@ def _push(args: argparse.Namespace) -> None:
     from .publish.upload import push_run
 
     try:
-        print(push_run(args.run_dir, args.repo, args.private, args.revision).commit_url)
+        print(push_run(args.run_dir, args.repo, args.private, args.revision, None).commit_url)
     except Exception as error:  # the client's errors have no common base class
         _fail(error)
 

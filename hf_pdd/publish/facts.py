@@ -15,9 +15,7 @@ from .folder import SETTINGS_NAME
 from .secrets import is_hub_id, public, public_command
 
 # The end of a model's class name, and the Hub's name for its task.
-_HEADS = {
-    f"For{kind}Classification": f"{kind.lower()}-classification" for kind in ("Image", "Token", "Audio", "Video")
-}
+_HEADS = {f"For{k}Classification": f"{k.lower()}-classification" for k in ("Image", "Token", "Audio", "Video")}
 _HEADS |= {"ForSequenceClassification": "text-classification", "ForSemanticSegmentation": "image-segmentation"}
 _HEADS |= {"ForMultipleChoice": "multiple-choice", "ForQuestionAnswering": "question-answering"}
 _HEADS |= dict.fromkeys(("ForCausalLM", "ForSeq2SeqLM"), "text-generation")
@@ -109,9 +107,7 @@ def _results(state: Any, loads_best: bool) -> tuple[dict[str, float], int | None
 
 def _settings(trainer: Any) -> dict[str, Any]:
     args = trainer.args
-    changed = [
-        name for name in _SHOWN_IF_SET if getattr(args, name) not in (getattr(TrainingArguments, name, None), {})
-    ]
+    changed = [n for n in _SHOWN_IF_SET if getattr(args, n) not in (getattr(TrainingArguments, n, None), {})]
     settings = {"rule": None, **trainer.pdd_history.settings}
     settings |= {name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed)}
     settings["processes"] = args.world_size if args.world_size > 1 else None

@@ -7,9 +7,9 @@ import shutil
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import yaml
 from huggingface_hub import CommitInfo, HfApi, ModelCard, get_token
@@ -22,9 +22,8 @@ from .card_file import is_edited, read_card, warn_of_edit, write_sealed
 from .folder import CARD_NAME, SETTINGS_NAME, SPARE_CARD_NAME, Manifest, run_files
 from .secrets import public
 
-_EXAMPLE_REPO = re.compile(
-    r'(model="|from_pretrained\((?:base_model, )?"|download\("|"hf-hub:)[^"\n]+(?!.*num_labels)(?=")'
-)
+# In the template's examples, but not in the line that builds a base model.
+_EXAMPLE_REPO = re.compile(r'(model="|pretrained\((?:base_model, )?"|download\("|"hf-hub:)[^"\n]+(?="(?!, num_))')
 
 
 class Export(TemporaryDirectory[str]):
@@ -88,11 +87,9 @@ class Repo:
                     raise ValueError(f"{path.relative_to(export.path)} holds your Hugging Face token. Remove it.")
             self._fit_card(export.path / CARD_NAME)
             # An earlier upload's adapter would be loaded on top of whole weights.
-            stale = (
-                None if (export.path / "adapter_config.json").exists() else ["adapter_config.json", "adapter_model.*"]
-            )
-            where: Any = {"repo_id": self.id, "revision": self.revision, "folder_path": export.path}
-            return self.api.upload_folder(**where, commit_message=message, delete_patterns=stale)
+            stale = None if any(export.path.glob("adapter_*")) else ["adapter_config.json", "adapter_model.*"]
+            upload = partial(self.api.upload_folder, repo_id=self.id, revision=self.revision)
+            return upload(folder_path=export.path, commit_message=message, delete_patterns=stale)
 
     def _fit_card(self, card: Path) -> None:
         """Keep what someone wrote on the Hub's own copy, and make a generated card's examples load this repository."""
@@ -104,7 +101,8 @@ class Repo:
             if is_edited(remote) and remote != local:
                 warnings.warn(f"Your edited {CARD_NAME} replaces another edited card on {self.id}.", stacklevel=2)
             return
-        ours = ModelCard(_EXAMPLE_REPO.sub(lambda found: found[1] + self.id, local), ignore_metadata_errors=True)
+        whole = "with Progressive Data Dropout (PDD), which" in local  # not another trainer's card
+        ours = ModelCard(_EXAMPLE_REPO.sub(lambda found: found[1] + self.id, local) if whole else local, True)
         theirs = ModelCard(remote or "---\n{}\n---\n", ignore_metadata_errors=True)
         for key, value in theirs.data.to_dict().items():  # such as the licence chosen when the repository was made
             if key not in ("model-index", "base_model", "datasets", "pipeline_tag") and not ours.data.get(key):
@@ -118,17 +116,13 @@ class Repo:
 def export_run(folder: Path) -> Export:
     """All that a push of `folder` sends."""
     if not Manifest.load(folder).files:
-        raise FileNotFoundError(
-            f"{folder} holds no model that PDDTrainer saved. Check the path, or call save_model()."
-        )
+        raise FileNotFoundError(f"{folder} holds no model of PDDTrainer's. Check the path, or call save_model().")
     write_pending_card(folder, folder)
     theirs = {SPARE_CARD_NAME} if is_edited(read_card(folder / SPARE_CARD_NAME)) else set()
     return Export(folder).add(folder, run_files(folder) - theirs)
 
 
-def push_run(
-    folder: Path, name: str, private: bool | None, revision: str | None, token: str | None = None
-) -> CommitInfo:
+def push_run(folder: Path, name: str, private: bool | None, revision: str | None, token: str | None) -> CommitInfo:
     """Upload what a trainer saved in `folder`, as privately as the run asked, unless `private` says otherwise."""
     if not Manifest.load(folder).files and (saved := saved_checkpoints(folder)):
         warnings.warn(f"{folder} holds no final model, so {saved[0].name} is pushed.", stacklevel=2)

@@ -1,6 +1,7 @@
 """The code on each kind of card loads a model that predicts what the trainer did."""
 
 import re
+from functools import partial
 
 import peft
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 from huggingface_hub import ModelCard
 from small_runs import TEXTS, TOKENIZER, arguments, text_model, text_rows
+from task_cases import CASES
 from toys import Net, blobs
 
 from hf_pdd import PDDTrainer
@@ -35,7 +37,15 @@ def timm_model():
     return transformers.TimmWrapperForImageClassification(config), rows, {"pixel_values": pixels}, {}
 
 
+def without_classes(name):
+    trainer = CASES[name]("unused")
+    rows = trainer.train_dataset[:12]
+    inputs = {key: torch.tensor([row[key] for row in rows]) for key in rows[0] if not key.endswith("positions")}
+    return trainer.model, rows, inputs, {}
+
+
 KINDS = {
+    **{name: partial(without_classes, name) for name in ("question_answering", "completion", "completion by seq2seq")},
     "pipeline": lambda: (text_model(), text_rows(), WORDS, {"processing_class": TOKENIZER}),
     "auto": lambda: (text_model(), text_rows(), WORDS, {}),
     "lora": lora,
@@ -46,12 +56,14 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_snippet_predicts_as_the_trainer_did(hub, tmp_path, kind):
+def test_the_snippet_predicts_as_the_trainer_did(hub, tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    key = "start_logits" if kind == "question_answering" else "logits"
     model, rows, inputs, keywords = KINDS[kind]()
     trainer = PDDTrainer(model, arguments(tmp_path, hub_model_id=REPO), train_dataset=rows, **keywords)
     trainer.train()
     trainer.push_to_hub()
-    expected = model.eval()(**inputs)["logits"]
+    expected = model.eval()(**inputs)[key]
 
     snippets = re.findall(r"```python\n(.*?)```", ModelCard.load(REPO).text, re.DOTALL)
     assert len(snippets) == 1 + (kind == "timm")
@@ -60,5 +72,5 @@ def test_the_snippet_predicts_as_the_trainer_did(hub, tmp_path, kind):
         names = {"model": Net()} if kind == "plain module" else {}
         exec(code, names)
         loaded = (names["predict"].model if "predict" in names else names["model"]).eval()
-        logits = loaded(*inputs.values()) if "timm" in names else loaded(**inputs)["logits"]
+        logits = loaded(*inputs.values()) if "timm" in names else loaded(**inputs)[key]
         torch.testing.assert_close(logits, expected)
