@@ -18,8 +18,11 @@ def opening_line(state: RunState, blind: str | None, unmerged: str | None, no_sc
     """`blind` says why difficulty cannot be trusted. `unmerged` names an optimizer whose steps cannot be merged."""
     settings, rule, rounds = dict(state.history.settings), state.rule, state.rounds
     name = settings.pop("rule")
+    if state.task and not state.task.num_classes:
+        del settings["metric"]
     details = ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
-    line = f"PDD: rule {name!r} ({details}), up to {_count(rounds, 'round')} over {state.num_rows:,} rows."
+    task = f" ({state.task.name})" if state.task and state.task.name != "no_classes" else ""
+    line = f"PDD: rule {name!r} ({details}), up to {_count(rounds, 'round')} over {state.num_rows:,} rows{task}."
     if blind:
         outcome = "drops no row" if state.config.budget is None else "meets the budget with random rows"
         return f"{line} It {outcome}: {blind}."
@@ -66,6 +69,8 @@ def _why_so_little(state: RunState) -> str:
     history, sizes = state.history, np.array(state.history.class_sizes)
     threshold = history.settings.get("threshold", 0)
     below = np.mean([np.array(record.scores) <= threshold for record in history], axis=0)
+    if history.screened > history.datapoints and history.cost > history.full_datapoints:
+        return "its screening cost more than it spared"
     if sizes.any() and below @ sizes > 0.4 * sizes.sum():
         return "for much of the run, most rows' classes were below the threshold, and such rows are all kept"
     if sizes.any() and np.median(sizes[sizes > 0]) < 32:

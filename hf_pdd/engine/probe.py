@@ -157,8 +157,9 @@ class Probe:
         if info.task is None:
             batch = {**self.batch, **kwargs} if isinstance(self.batch, Mapping) else kwargs
             seen = Example(info.model, batch, rows, self.own, info.label_names, logits.detach(), key, len(keys) > 1)
+            last = None if loss is None else loss.grad_fn
             try:
-                info.task = infer_task(info.named_task, seen)
+                info.task = infer_task(seen._replace(named=info.named_task, loss=last.name() if last else ""))
             except Unsupported as error:  # raised after the step, which may still count
                 self.obstacle = error
                 return None

@@ -1,5 +1,6 @@
 """Collecting per-sample statistics from the batches that go through the model, without waiting for the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +37,7 @@ def new_probe(info: ModelInfo, inputs: Any, batch: Batch) -> Probe:
     labels = labels if isinstance(labels, Tensor) and labels.ndim else None
     if labels is not None and len(labels) != rows:
         raise Unsupported(
-            f"The collator made {len(labels)} rows of labels from {rows} rows, as when it packs sequences, so PDD "
+            f"The collator turned {rows} rows into {len(labels)}, as when it packs sequences, so PDD "
             "cannot tell which prediction is whose."
         )
     mixed = labels is not None and batch.classes is not None and labels.numel() > rows
@@ -81,8 +82,8 @@ class _Entry:
 class Recorder:
     """This process's statistics for the open window."""
 
-    def __init__(self, info: ModelInfo) -> None:
-        self.info = info
+    def __init__(self, info: ModelInfo, on_misfit: Callable[[str], None] = lambda reason: None) -> None:
+        self.info, self.on_misfit = info, on_misfit
         self.stats: Stats = {}
         self._entries: list[_Entry] = []
         self._unmeasured: list[tuple[Tensor, ...]] = []
@@ -141,6 +142,8 @@ class Recorder:
             for name in ("positions", "fingerprints", "lengths")
         )
         positions, padding = (at + window.offset).astype(np.int32), at >= window.real
+        if reason := self.info.task.misfit(values):
+            self.on_misfit(reason)
         stats = self.info.task.finish(values, failed, np.where(padding, -1, positions))
         if difficulties := [entry.difficulty for entry in entries if entry.difficulty is not None]:
             difficulty = torch.cat(difficulties).cpu().numpy()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import Unsupported
 from ..selection.rule import WindowRule
-from ..tasks import Classless, NoClasses, SingleLabel
+from ..tasks import NoClasses, SingleLabel
 from . import merge, messages
 from .batches import Window
 from .loader import Batch
@@ -37,7 +37,7 @@ class Observed:
 class Stepper:
     def __init__(self, info: ModelInfo, state: RunState, accelerator: Any) -> None:
         self.info, self.state, self.accelerator = info, state, accelerator
-        self.recorder, self.windowed = Recorder(info), isinstance(state.rule, WindowRule)
+        self.recorder, self.windowed = Recorder(info, self._misfit), isinstance(state.rule, WindowRule)
         self.probe: Probe | None = None
         self.observed = Observed()
         self.unmerged: str | None = None
@@ -91,6 +91,11 @@ class Stepper:
             self._checked = True
             self.recorder.peek(window)  # for its checks, which must come before the first optimizer step
 
+    def _misfit(self, reason: str) -> None:
+        if not self.state.config.may_train_all:
+            raise ValueError(f"PDD cannot choose rows: {reason}.")
+        self.observed.blind = self.observed.blind or reason
+
     @contextmanager
     def _or_unwatched(self) -> Iterator[None]:
         """What the first batch shows that PDD cannot follow is trained as Trainer would train it."""
@@ -114,7 +119,7 @@ class Stepper:
         graph = probe.on_loss(loss)
         if self._measures and graph.hidden:
             self.observed.blind = messages.UNSEEN_TERM
-        if self._measures and isinstance(self.info.task, Classless) and graph.mixes_rows:
+        if self._measures and graph.mixes_rows:
             self.observed.blind = messages.MIXED_ROWS
         for weights in graph.class_weights if self._measures and not self._checked else ():
             # Such a row turns down the rest of its batch. Thinning would put one into far more of the batches.

@@ -23,8 +23,11 @@ class StreamRows(Dataset[Any]):
         options: Any = {name: getattr(loader, name) for name in (*WORKER_OPTIONS, "worker_init_fn")} | {
             "pin_memory": False
         }
+        options["drop_last"] = loader.drop_last
         generator = torch.Generator().manual_seed(seed)
-        self._loader = DataLoader(loader.dataset, loader.batch_size, collate_fn=list, generator=generator, **options)
+        self._loader: Any = DataLoader(
+            loader.dataset, loader.batch_size, collate_fn=list, generator=generator, **options
+        )
         self._length, self._seed, self._rows = length, seed, self._endless()
         self._held: dict[int, Any] = {}
         self._start = self._end = 0
@@ -47,13 +50,16 @@ class StreamRows(Dataset[Any]):
         self._start, self._held = start, {at: row for at, row in self._held.items() if at >= start}
 
     def _endless(self) -> Iterator[list[Any]]:
+        last: list[Any] = []
         for epoch in count():
             getattr(self._loader.dataset, "set_epoch", lambda _: None)(epoch)
-            batches = iter(self._loader)
-            if (first := next(batches, None)) is None:
-                raise ValueError("The train data set's stream has no rows, or cannot be read a second time.")
-            yield first
-            yield from batches
+            before = self._end
+            for last in self._loader:
+                yield last
+            if self._end == before:
+                if not last or self._length - self._end >= self._loader.batch_size * rank_and_count()[1]:
+                    raise ValueError("The train data set's stream has no rows, or cannot be read a second time.")
+                yield last  # to fill the run's last batch
 
 
 def numbered(loader: Any, batches: int | None, seed: int, accelerator: Any) -> Any:

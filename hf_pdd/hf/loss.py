@@ -45,5 +45,5 @@ def obstacle_to_screening(trainer: Trainer, insisted: bool) -> str | None:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         return "the model runs under FSDP, DeepSpeed or DataParallel"
     if getattr(trainer.training_step, "__func__", None) is not Trainer.training_step and not insisted:
-        return "the screen would skip your training_step (if that changes no input and no loss, set screen=True)"
+        return "the screen would skip your training_step (screen=True tries it, if that changes no input and no loss)"
     return None

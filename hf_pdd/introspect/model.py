@@ -12,13 +12,14 @@ from ..tasks import TASK_TYPES, Example, Task
 _LEAST_PARAMETERS = 1_000_000
 
 
-def infer_task(named: str | None, seen: Example) -> Task:
+def infer_task(seen: Example) -> Task:
+    named = seen.named
     tasks = filter(None, (kind.infer(seen) for kind in TASK_TYPES.values()))
     fitting = {task.name: task for task in tasks if len(seen.logits) == task.copies * seen.rows}
     labels = "no labels" if seen.labels is None else f"{seen.labels.dtype} labels of shape {tuple(seen.labels.shape)}"
     shapes = f"an output of shape {tuple(seen.logits.shape)} and {labels}"
     if not fitting:
-        fix = " If there are labels, name their column in label_names." * (seen.labels is None)
+        fix = " If the batch has labels, name their column in label_names." * (seen.labels is None)
         raise Unsupported(f"No task that PDD knows fits {shapes}.{fix}")
     if named is not None and named not in fitting:
         raise ValueError(f"task={named!r} does not fit {shapes}. Use task={next(iter(fitting))!r}.")
@@ -59,8 +60,8 @@ def _one_or_many(config: Any, labels: Tensor) -> str:
         return problem_type.removesuffix("_classification")
     sums_to_one = torch.allclose(labels.float().sum(1), torch.ones((), device=labels.device), atol=1e-2)
     fractional = bool(((labels > 0) & (labels < 1)).any())
-    if sums_to_one == fractional:
-        return "single_label" if fractional else "multi_label"
+    if fractional or not sums_to_one:
+        return "single_label" if sums_to_one else "multi_label"
     raise Unsupported(
         "Each row of the first batch has exactly one of its labels set, which fits two tasks. Name yours: "
         "PDDConfig(task='single_label') or PDDConfig(task='multi_label')."

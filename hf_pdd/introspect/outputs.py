@@ -64,7 +64,7 @@ def reordered(batch: list[Tensor], given: list[Tensor]) -> bool:
 
     for tensor in (tensor.cpu() for tensor in batch if tensor.ndim):
         alike = [other.cpu() for other in given if (other.shape, other.dtype) == (tensor.shape, tensor.dtype)]
-        changed = alike and not any(torch.equal(tensor, other) for other in alike)
+        changed = alike and not any(torch.equal(tensor.nan_to_num(), other.nan_to_num()) for other in alike)
         if changed and sorted_rows(tensor) in map(sorted_rows, alike):
             return True
     return False

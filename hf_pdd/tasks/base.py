@@ -29,6 +29,10 @@ class Example(NamedTuple):
     """Of `logits` in the model's output."""
     unranked: bool
     """The output has several such tensors, and nothing marks one as the logits."""
+    named: str | None = None
+    """The task that the user named."""
+    loss: str = ""
+    """The last operation of the model's own loss, as autograd names it."""
 
     @property
     def config(self) -> Any:
@@ -62,6 +66,10 @@ class Task(ABC):
     def confirmed(self, gradient: Tensor) -> bool:
         """Whether the first gradient at the logits bears the task out."""
         return True
+
+    def misfit(self, values: Stats) -> str | None:
+        """Why these measured rows show that it is not this task after all."""
+        return None
 
     def reduce(self, logits: Tensor, target: Tensor) -> Tensor:
         """What to hold of the logits during the backward pass. The methods below get this for `logits`."""

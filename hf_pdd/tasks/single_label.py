@@ -21,13 +21,16 @@ class SingleLabel(Task):
         if labels is None:
             return None
         width = logits[0].numel()
-        as_ids = labels.numel() == len(logits) and (width > 1 or binary(labels))
+        as_ids = labels.numel() == len(logits) and (
+            not (labels.is_floating_point() and labels.frac().any()) if width > 1 else binary(labels)
+        )
         fits = as_ids or (labels.shape == logits.shape and binary(labels))
         return cls(max(width, 2)) if logits.ndim <= 2 and fits else None
 
     def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
         logits = two_or_more(logits.reshape(len(logits), -1))
         log_p = logits.log_softmax(1, dtype=torch.float32)
+        own = own.round() if own.is_floating_point() and own.shape != logits.shape else own
         label = own.argmax(1) if own.shape == logits.shape else own.reshape(-1).long()
         index = label.clamp(0, self.num_classes - 1)[:, None]
         if target.shape == logits.shape:
@@ -42,15 +45,17 @@ class SingleLabel(Task):
     def misses(self, values: dict[str, Tensor]) -> Tensor:
         return 1 - values["own"][:, 0].exp()
 
+    def misfit(self, values: Stats) -> str | None:
+        if (top := values["label"].max()) < self.num_classes:
+            return None
+        return (
+            f"a batch has the label {top}, but the model's logits stand for {self.num_classes} classes. If labels are "
+            "classes, number them from 0 in the data set or the collator. If they are numbers, set task='regression'"
+        )
+
     def finish(self, values: Stats, failed: np.ndarray, positions: np.ndarray) -> Stats:
         label, loss, confidence = values["label"], -values["own"][:, 0], np.exp(values["top"])
-        if label.max() >= self.num_classes:
-            raise ValueError(
-                f"The batch has the label {label.max()}, but the model returns {self.num_classes} logits. Number the "
-                "classes from 0 in the data set or the collator, use -100 for no label, and return the class scores "
-                "under the key 'logits'."
-            )
-        unlabelled = label < 0
+        unlabelled = (label < 0) | (label >= self.num_classes)
         failed = failed | ~np.isfinite(loss)
         stats = {
             "label": np.where(unlabelled, -1, label).astype(np.int32),

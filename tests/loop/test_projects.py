@@ -369,7 +369,7 @@ class Sorting(Trainer):
         return functional.cross_entropy(model(inputs["x"][order])["logits"], inputs["labels"][order])
 
 
-class FromOne(PDDTrainer):
+class FromOne(Trainer):
     def compute_loss(self, model, inputs, **kwargs):
         return functional.cross_entropy(model(inputs["x"])["logits"], inputs["labels"] - 1)
 
@@ -381,7 +381,6 @@ def shuffling(rows):
 REFUSALS = {
     "strings.*class_encode_column": lambda: {"data": relabelled("abc".__getitem__)},
     "strings, such as": lambda: {"data": relabelled("abc".__getitem__, "label")},
-    "label 3, but the model returns 3": lambda: {"cls": FromOne, "data": relabelled(lambda label: label + 1)},
     "cannot be repeated": lambda: {"extra": {"data_collator": shuffling}},
     "one array with a score for each of the 3": lambda: {"config": PDDConfig(metric=lambda **_: 0.5)},
     "keywords `predictions` and `references`": lambda: {"config": PDDConfig(metric=lambda truth, guess: truth)},
@@ -404,12 +403,14 @@ class OwnIterable(Trainer):
 
 def packed():
     rows = [{"input_ids": [3 + row % 5, 4, 5 + row % 2], "labels": [row % 3, 1, row % 2]} for row in range(49)]
+    torch.manual_seed(0)
     model = transformers.BertForTokenClassification(bert(num_labels=3).config)
     return {"model": model, "data": rows, "extra": {"data_collator": transformers.DataCollatorWithFlattening()}}
 
 
 UNFOLLOWED = {
     "saw no logits": (Bypass, lambda: {"data": blobs(113)}),
+    "label 3, but the model's logits stand for 3": (FromOne, lambda: {"data": relabelled(lambda label: label + 1)}),
     "reorders the batch": (Sorting, dict),
     "own way to iterate": (OwnIterable, dict),
     "packs sequences": (Trainer, packed),

@@ -160,7 +160,7 @@ def test_the_type_of_the_labels_makes_no_difference(tmp_path, task, dtype):
 
 
 def task_of(model, logits, labels):
-    return infer_task(None, Example(model, {}, len(labels), labels, (), logits, "logits", False))
+    return infer_task(Example(model, {}, len(labels), labels, (), logits, "logits", False))
 
 
 def test_one_logit_for_each_token_is_two_classes():

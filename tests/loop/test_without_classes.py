@@ -5,11 +5,14 @@ import pytest
 import torch
 import transformers
 from task_cases import CASES, ROWS, bert, completion, drawn, llama, script
+from torch.nn import functional
 from toys import Net, blobs, build, same_weights, trained
 from transformers import Trainer
 
 from hf_pdd import PDDConfig, PDDTrainer
 from hf_pdd.cli import main
+
+BCE = functional.binary_cross_entropy_with_logits
 
 
 def final_loss(trainer):
@@ -131,3 +134,47 @@ def test_a_stream_is_read_in_its_order_and_only_a_window_is_held(tmp_path):
     )
     trainer.train()
     assert 0 < max(held) < 1000
+
+
+class Linear(torch.nn.Linear):
+    def __init__(self, width, loss):
+        torch.manual_seed(0)
+        super().__init__(4, width)
+        self.loss = loss
+
+    def forward(self, x, labels):
+        logits = super().forward(x[:, :4])
+        return {"loss": self.loss(logits.squeeze(1), labels), "logits": logits}
+
+
+@pytest.mark.parametrize(
+    ("width", "loss", "label", "task"),
+    [
+        (1, functional.mse_loss, lambda x: x[0] * (x[0] > 2.8), "regression"),
+        (1, BCE, lambda x: 0.05 + 0.9 * (x[0] > 1), "single_label"),
+        (4, BCE, lambda x: [0.05 + 0.9 * (value > 1) for value in x[:4]], "multi_label"),
+        (3, lambda z, y: (z - y[:, None]).abs().mean(), lambda x: x[0], "no_classes"),
+        (
+            3,
+            lambda z, y: BCE(z, (y[:, None] > torch.arange(3)).float()),
+            lambda x: int(x[4] == 90) * 3,
+            "single_label",
+        ),
+    ],
+)
+def test_unusual_labels_are_recognised_or_left_alone(tmp_path, capsys, width, loss, label, task):
+    rows = [{"x": row["x"], "labels": label(row["x"])} for row in blobs()]
+    history = trained(tmp_path, model=Linear(width, loss), data=rows, per_device_train_batch_size=4).pdd_history
+    assert history.task == task and len(history) == 5
+    assert (f"rows ({task})" in capsys.readouterr().out.splitlines()[0]) == (task != "no_classes")
+    assert width != 1 or task == "regression" or min(history.class_sizes) > 30
+
+
+def test_a_stream_that_ends_within_the_last_batch(tmp_path):
+    class Once(torch.utils.data.IterableDataset):
+        rows = iter(blobs(312))
+
+        def __iter__(self):
+            return self.rows
+
+    assert trained(tmp_path, data=Once(), max_steps=20).state.global_step == 20
