@@ -29,7 +29,7 @@ def run_once(settings: Settings, workload: Workload, plain: bool = False) -> Res
         None,
         workload.input_digest(),
     ):
-        raise FileExistsError(f"{settings.output_dir} holds a run on other data. {output.MEND}")
+        raise FileExistsError(f"{settings.output_dir} holds a run on other data. {output.ADVICE}")
     logger.info(f"Reusing the finished run in {settings.output_dir}.")
     return results
 

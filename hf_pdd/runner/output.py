@@ -23,7 +23,7 @@ from .settings import Settings
 logger = logging.getLogger(__name__)
 
 RESULTS_NAME = "all_results.json"
-MEND = "Choose another --output_dir, or add --overwrite_output_dir to start again."
+ADVICE = "Choose another --output_dir, or add --overwrite_output_dir to start again."
 
 # These leave the weights as they are, so they may change when a run resumes.
 _HARMLESS = re.compile(
@@ -54,14 +54,14 @@ def checkpoint_to_resume(settings: Settings) -> str | None:
     if settings.options.overwrite_output_dir:
         return str(given) if given else None
     if (folder / RESULTS_NAME).exists():
-        raise FileExistsError(f"{folder} holds a finished run. {MEND}")
+        raise FileExistsError(f"{folder} holds a finished run. {ADVICE}")
     saved = saved_checkpoints(folder)
     if given and (not saved or _is_inside(given, folder)):
         return str(given)
     if saved and (changes := _changes(settings)):
-        raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {MEND}")
+        raise FileExistsError(f"{folder} holds an unfinished run with other settings: {changes}. {ADVICE}")
     if saved and str(chosen).lower() == "false":
-        raise FileExistsError(f"{folder} holds an unfinished run. {MEND}")
+        raise FileExistsError(f"{folder} holds an unfinished run. {ADVICE}")
     return _before_early_stop(saved) if saved else None
 
 
@@ -85,7 +85,7 @@ def held(settings: Settings, checkpoint: str | None) -> Iterator[None]:
     """Lock the folder, and check that it is still as it was when `checkpoint` was chosen."""
     with ownership.locked(settings.output_dir):
         if checkpoint_to_resume(settings) != checkpoint:
-            raise FileExistsError(f"Another run has written to {settings.output_dir} meanwhile. {MEND}")
+            raise FileExistsError(f"Another run has written to {settings.output_dir} meanwhile. {ADVICE}")
         yield
 
 
@@ -145,7 +145,7 @@ def _changes(settings: Settings) -> str:
     try:
         old, new = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}, settings.resolved()
     except (yaml.YAMLError, TypeError, ValueError):
-        raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {MEND}") from None
+        raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {ADVICE}") from None
     # An earlier release's file lacks the options that came later.
     old = {option.name: option.default for option in fields(settings.options) if option.name in new} | old
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]
