@@ -21,7 +21,8 @@ from hf_pdd.report import tables
 from . import trial
 from .markdown import parser_for, write_page
 from .trial import Trial
-from .workloads import WORKLOADS, Data, Workload
+from .workload import Data, Workload
+from .workloads import WORKLOADS
 
 STEPS = {"sst2": 25, "fashion": 100, "segmentation": 50, "stock": 4, "many": 50}
 # Everything that makes the host wait for a GPU.

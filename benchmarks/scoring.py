@@ -19,6 +19,15 @@ def single_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     }
 
 
+def correlation(outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    return {"score": 100 * np.corrcoef(outputs.ravel(), labels)[0, 1]}
+
+
+def first_pieces(words: list[int | None], tags: list[int]) -> list[int]:
+    """Labels for tokens that belong to these `words`. A word's first piece carries its tag."""
+    return [-100 if word is None or word == words[at - 1] else tags[word] for at, word in enumerate(words)]
+
+
 def multi_label(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     return {"score": 100 * metrics.f1_score(labels, logits > 0, average="micro")}
 

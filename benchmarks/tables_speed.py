@@ -15,7 +15,7 @@ import pandas as pd
 from hf_pdd.report import tables
 
 from .markdown import parser_for, write_page
-from .workloads import MINILM
+from .workload import MINILM
 
 FIRST_STEP = """
 import os, sys

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -16,7 +17,8 @@ from hf_pdd import PDDConfig, PDDTrainer
 
 from .hardware import FAST_BF16
 from .peers import PEERS
-from .workloads import SGD, WORKLOADS, Data
+from .workload import Data
+from .workloads import SGD, WORKLOADS
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,10 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
     workload, data, config = WORKLOADS[trial.workload], load(trial.workload, root), trial.pdd_config()
     steps = workload.epochs * -(-len(data.train) // workload.batch_size)
     rate = workload.learning_rate * trial.settings.get("rate", 1)
+    share = trial.settings["budget"] if trial.method == "control" else 1
     arguments = {
         "num_train_epochs": round(workload.epochs * trial.settings.get("epochs", 1)),
-        "max_steps": round(steps * trial.settings["budget"]) if trial.method == "control" else -1,
+        "max_steps": round(steps * share) if trial.method == "control" or workload.streamed else -1,
         "learning_rate": rate,
         "per_device_train_batch_size": workload.batch_size,
         "per_device_eval_batch_size": 256,
@@ -83,13 +86,23 @@ def build(trial: Trial, root: Path, output_dir: str, **overrides: Any) -> Traine
         keywords["optimizers"] = torch.optim.SGD(model.parameters(), rate, **SGD), None
     if config is not None:
         keywords["pdd_config"] = config
-    trainer_class = type("BenchmarkTrainer", (*data.mixins, Trainer if config is None else PDDTrainer), {})
-    args = TrainingArguments(output_dir, **arguments | workload.arguments | overrides)
-    trainer = trainer_class(model, args, train_dataset=data.train, **keywords)
+    trainer_class = type("BenchmarkTrainer", (*data.mixins, *[PDDTrainer] * bool(config), data.trainer), {})
+    args, train = data.arguments(output_dir, **arguments | workload.arguments | overrides), data.train
+    if workload.streamed:
+        train = datasets.Dataset.from_list(train).shuffle(trial.seed).flatten_indices().to_iterable_dataset()
+    trainer = trainer_class(model=model, args=args, train_dataset=train, **keywords)
     trainer.remove_callback(PrinterCallback)
     if trial.method == "orderdp":
         trainer.add_callback(PruneTheFirstRound(trainer))
     return trainer
+
+
+def score(trainer: Trainer, data: Data, rows: Any) -> dict[str, float]:
+    if data.judge is None:
+        return data.score(*trainer.predict(rows)[:2])
+    with torch.no_grad():
+        values = [data.judge(trainer.model.eval(), batch) for batch in trainer.get_test_dataloader(rows)]
+    return {"score": 100 * torch.cat(values).float().mean().item()}
 
 
 def run(trial: Trial, root: Path) -> dict[str, Any]:
@@ -97,16 +110,17 @@ def run(trial: Trial, root: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as output_dir:
         trainer, rows = build(trial, root, output_dir), {"datapoints": 0, "screened": 0}
 
-        def count(module: torch.nn.Module, args: Any, output: Any) -> None:
-            rows["datapoints" if module.training else "screened"] += len(output["logits"])
+        def count(module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+            inputs = kwargs["input_ids"] if "input_ids" in kwargs else kwargs["pixel_values"]
+            rows["datapoints" if module.training else "screened"] += len(inputs)
 
         # Counted at the network, the same way for every method.
-        with trainer.model.register_forward_hook(count):
+        with trainer.model.register_forward_pre_hook(count, with_kwargs=True):
             cpu, wall = time.process_time(), time.perf_counter()
             trainer.train()
             cpu, wall = time.process_time() - cpu, time.perf_counter() - wall
         trainer.args.train_sampling_strategy = "sequential"
-        scores = {split: data.score(*trainer.predict(getattr(data, split))[:2]) for split in ("validation", "test")}
+        scores = {split: score(trainer, data, getattr(data, split)) for split in ("validation", "test")}
     return {
         **vars(trial),
         "precision": "bf16" if trainer.args.bf16 else "fp32",

@@ -1,7 +1,7 @@
 """The workloads of the rule benchmark. Models, schedules, seeds and splits are fixed here, before any tuning."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,40 +20,11 @@ from hf_pdd.vision.mixin import ImageBatchMixin
 
 from . import scenes, scoring
 from .networks import SmallCNN, SmallFCN
+from .task_workloads import TASK_WORKLOADS
+from .workload import BY_LENGTH, MINILM, Data, Workload, first_token_only, held_out, hold_out, read_sst2, two_layers
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 SGD = {"momentum": 0.9, "nesterov": True, "weight_decay": 5e-4, "fused": True}
-
-
-@dataclass(frozen=True)
-class Data:
-    train: Any
-    validation: Any
-    test: Any
-    model: Callable[[], torch.nn.Module]
-    mixins: tuple[type, ...] = ()
-    keywords: dict[str, Any] = field(default_factory=dict)
-    score: Callable[[np.ndarray, np.ndarray], dict[str, float]] = scoring.single_label
-
-
-@dataclass(frozen=True)
-class Workload:
-    title: str
-    load: Callable[[Path], Data]
-    epochs: int
-    learning_rate: float
-    batch_size: int
-    measure: str = "accuracy"
-    sgd: bool = False
-    arguments: dict[str, Any] = field(default_factory=dict)
-    seeds: tuple[int, ...] = (0, 1, 2)
-
-
-def hold_out(count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Row numbers for training, and the fixed tenth for validation."""
-    order = np.random.default_rng(0).permutation(count)
-    return np.sort(order[count // 10 :]), np.sort(order[: count // 10])
 
 
 def read_images(path: Path, grey: bool) -> TensorImages:
@@ -120,19 +91,6 @@ def _eurosat(root: Path) -> Data:
     return Data(*map(read, ("train", "valid", "test")), _resnet18, (ImageBatchMixin,), {"batch_transform": transform})
 
 
-def _held_out(rows: list) -> list[list]:
-    return [[rows[row] for row in part] for part in hold_out(len(rows))]
-
-
-def _text(splits: list[list], head: Any, collator: Any, **config: Any) -> Data:
-    def model() -> torch.nn.Module:
-        network = head.from_pretrained(MINILM, num_hidden_layers=2, **config)
-        network.base_model.embeddings.requires_grad_(False)
-        return network
-
-    return Data(*splits, model, keywords={"data_collator": collator})
-
-
 def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], length: int = 32, **config: Any) -> Data:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM)
     train, test = (
@@ -143,16 +101,11 @@ def _sentences(tables: list[pd.DataFrame], label: Callable[[Any], Any], length: 
         for table in tables
     )
     collator = transformers.DataCollatorWithPadding(tokenizer)
-    data = _text([*_held_out(train), test], transformers.AutoModelForSequenceClassification, collator, **config)
 
     def model() -> torch.nn.Module:
-        network = data.model()
-        # The head reads only the first token, so the last feed-forward block can skip the others: a third less work.
-        last = network.base_model.encoder.layer[-1]
-        last.attention.register_forward_hook(lambda module, args, output: (output[0][:, :1], *output[1:]))
-        return network
+        return first_token_only(two_layers(transformers.AutoModelForSequenceClassification, **config))
 
-    return replace(data, model=model)
+    return Data(*held_out(train), test, model, keywords={"data_collator": collator})
 
 
 def _banking77(root: Path) -> Data:
@@ -160,15 +113,8 @@ def _banking77(root: Path) -> Data:
     return _sentences(tables, sorted(set(tables[0]["category"])).index, num_labels=77)
 
 
-def _sst2(root: Path) -> list[pd.DataFrame]:
-    """The training phrases, and the whole sentences of the dev and test splits together."""
-    read = partial(pd.read_csv, sep="\t", quoting=3, header=0, names=["label", "text"])
-    train, *tests = (read(root / "sst2" / f"{split}.tsv")[["text", "label"]] for split in ("train", "dev", "test"))
-    return [train, pd.concat(tests)]
-
-
 def _sst2_subset(root: Path) -> list[pd.DataFrame]:
-    train, test = _sst2(root)
+    train, test = read_sst2(root)
     return [train.sample(22_222, random_state=0), test]  # 20,000 once a tenth is held out
 
 
@@ -184,7 +130,7 @@ def _agnews(root: Path) -> list[pd.DataFrame]:
     return [read(root / "agnews" / f"{split}.tsv").dropna() for split in ("dev", "test")]
 
 
-def _two_layers(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Data:
+def _first_layers(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Data:
     tables = read(root)
     names = sorted(set(tables[0]["label"]))
     return _sentences(tables, names.index, 64, num_labels=len(names))
@@ -236,20 +182,18 @@ def _wnut17(root: Path) -> Data:
 
     def encode(tokens: list[str], tags: list[str]) -> dict[str, list[int]]:
         encoded = tokenizer(tokens, is_split_into_words=True)
-        words = encoded.word_ids()
-        # A word's first piece carries its tag.
-        labels = [-100 if w is None or w == words[i - 1] else names.index(tags[w]) for i, w in enumerate(words)]
+        labels = scoring.first_pieces(encoded.word_ids(), [*map(names.index, tags)])
         return {"input_ids": encoded["input_ids"], "labels": labels}
 
     splits = [[encode(*row) for row in table.itertuples(index=False)] for table in tables]
     collator = transformers.DataCollatorForTokenClassification(tokenizer)
-    data = _text(splits, transformers.AutoModelForTokenClassification, collator, num_labels=len(names))
-    return replace(data, score=partial(scoring.entities, names))
+    model = partial(two_layers, transformers.AutoModelForTokenClassification, num_labels=len(names))
+    return Data(*splits, model, keywords={"data_collator": collator}, score=partial(scoring.entities, names))
 
 
 def _scenes(root: Path, count: int, crowded: bool) -> list[list]:
     items, test = (read_images(root / "fashion_mnist" / f"{split}.parquet", True) for split in ("train", "test"))
-    return [*_held_out(scenes.compose(items, count, crowded)), scenes.compose(test, 1000, crowded)]
+    return [*held_out(scenes.compose(items, count, crowded)), scenes.compose(test, 1000, crowded)]
 
 
 def _clear_scenes(root: Path) -> Data:
@@ -262,16 +206,16 @@ def _crowded_scenes(root: Path) -> Data:
 
 
 _FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
-_BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
-_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=_BY_LENGTH)
+_SST2 = Workload("SST-2, two layers of MiniLM", partial(_first_layers, read_sst2), 3, 3e-4, 32)
+_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH)
 
 WORKLOADS = {
-    "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, _sst2), 1, 1e-4, 32),
+    "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, read_sst2), 1, 1e-4, 32),
     "sst2_subset": Workload("20,000 rows of SST-2, MiniLM-L6", partial(_ordinary_script, _sst2_subset), 3, 1e-4, 32),
     "dbpedia_whole": Workload("DBpedia, MiniLM-L6", partial(_ordinary_script, _dbpedia), 3, 1e-4, 32),
-    "sst2": Workload("SST-2, two layers of MiniLM", partial(_two_layers, _sst2), 3, 3e-4, 32),
-    "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_two_layers, _dbpedia), 3, 3e-4, 32),
-    "agnews": Workload("AG News, two layers of MiniLM", partial(_two_layers, _agnews), 3, 3e-4, 32),
+    "sst2": _SST2,
+    "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_first_layers, _dbpedia), 3, 3e-4, 32),
+    "agnews": Workload("AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32),
     "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64),
     "fashion": _FASHION,
     "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
@@ -289,10 +233,12 @@ WORKLOADS = {
         "Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128, seeds=(0, 1)
     ),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
-    "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=_BY_LENGTH),
-    "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=_BY_LENGTH),
+    "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH),
+    "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=BY_LENGTH),
     "segmentation": Workload("Synthetic scenes, items apart (segmentation)", _clear_scenes, 20, 5e-3, 32, "mean IoU"),
     "crowded": Workload(
         "Synthetic scenes, items overlapping (segmentation)", _crowded_scenes, 12, 3e-3, 16, "mean IoU"
     ),
+    "stream": replace(_SST2, title="SST-2 as a stream, two layers of MiniLM", epochs=1, streamed=True),
+    **TASK_WORKLOADS,
 }

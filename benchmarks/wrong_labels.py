@@ -21,7 +21,7 @@ from hf_pdd.runner.compare import without_pdd
 
 from .hardware import FAST_BF16
 from .markdown import parser_for, write_page
-from .workloads import MINILM
+from .workload import MINILM
 
 REDRAWN, FOLDS = 0.02, 3
 

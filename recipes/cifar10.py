@@ -6,6 +6,9 @@ python recipes/cifar10.py --protocol paper --threshold 0.95
 
 from hf_pdd.runner import ImageOptions, Recipe, train
 
+# timm starts each residual branch at zero, which plain SGD is slow to undo. The paper followed torchvision.
+TORCHVISION_INIT = '{"zero_init_last": false}'
+
 RECIPE = Recipe(
     "cifar10",
     ImageOptions,
@@ -31,6 +34,7 @@ RECIPE = Recipe(
         # Section 4.1 of the paper: plain SGD at a constant rate, and no augmentation.
         "paper": {
             "rule": "paper",
+            "model_args": TORCHVISION_INIT,
             "train_fraction": 0.9,
             "shift": 0,
             "flip": False,

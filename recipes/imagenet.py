@@ -5,6 +5,8 @@ accelerate launch recipes/imagenet.py --dataset /data/imagenet --cache_size 256 
 accelerate launch recipes/imagenet.py --protocol paper
 """
 
+from hf_pdd.recipes.cifar10 import TORCHVISION_INIT
+
 from hf_pdd.runner import ImageOptions, Recipe, train
 
 RECIPE = Recipe(
@@ -35,6 +37,7 @@ RECIPE = Recipe(
         # Section 4.3 of the paper: a tenth of the rate every 30 of its 90 rounds.
         "paper": {
             "rule": "paper",
+            "model_args": TORCHVISION_INIT,
             "train_fraction": 0.95,
             "label_smoothing_factor": 0.0,
             "per_device_train_batch_size": 32,
