@@ -62,7 +62,8 @@ def split_records(path: Path, text: str, quotes: str | None) -> Records:
 
 def _records(text: str, separator: str, quoting: int, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
     options: dict = {"quoting": quoting, "strict": strict, "skipinitialspace": separator != "\t"}
-    reader, line = csv.reader(io.StringIO(text, newline=None), delimiter=separator, **options), 1
+    lines = io.TextIOWrapper(io.BytesIO(text.encode()), "utf-8")  # a StringIO would take four bytes a character
+    reader, line = csv.reader(lines, delimiter=separator, **options), 1
     for cells in reader:
         if any(cells):
             yield line, cells

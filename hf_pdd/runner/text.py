@@ -22,7 +22,7 @@ from .workload import Workload
 
 logger = logging.getLogger(__name__)
 
-_CHUNK_ROWS = 10_000
+_CHUNK_ROWS = 2_000
 
 
 class Texts:
@@ -43,7 +43,9 @@ class Texts:
     def read(self, rows: Dataset, label_column: str | None) -> list[pa.Array]:
         """Each row's text and its pair, if it has one. For token classification, its words."""
         names = self.columns(rows, label_column)
-        table = rows.select_columns(names).with_format("arrow")[:]
+        # A chunk at a time: `datasets` gathers selected rows as a table each, which takes a kilobyte a row.
+        chunks = rows.select_columns(names).with_format("arrow").iter(_CHUNK_ROWS)
+        table = pa.concat_tables(chunk.combine_chunks() for chunk in chunks)
         cells = [table[name].combine_chunks() for name in names]
         if self.words:
             return cells if pa.types.is_nested(cells[0].type) else [split_cells(cells[0], r"\s+")]
