@@ -15,8 +15,8 @@ RECIPE = Recipe(
     {
         "dataset": "uoft-cs/cifar10",
         "model": "resnet18",
-        "image_size": 32,
-        "shift": 4,
+        "image_size": 64,  # The stem shrinks an image fourfold, which leaves too little of 32 px.
+        "shift": 8,
         "flip": True,
         "num_train_epochs": 30,
         "per_device_train_batch_size": 256,
@@ -35,6 +35,7 @@ RECIPE = Recipe(
         "paper": {
             "rule": "paper",
             "model_args": TORCHVISION_INIT,
+            "image_size": 32,
             "train_fraction": 0.9,
             "shift": 0,
             "flip": False,

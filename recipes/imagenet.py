@@ -1,7 +1,7 @@
 """Train a ResNet-34 on ImageNet-1k, from the Hub, from Parquet shards or from train/ and val/ folders.
 
 accelerate launch recipes/imagenet.py
-accelerate launch recipes/imagenet.py --dataset /data/imagenet --cache_size 256 --start_size 128 --torch_compile
+accelerate launch recipes/imagenet.py --dataset /data/imagenet --cache_size 256 --torch_compile
 accelerate launch recipes/imagenet.py --protocol paper
 """
 

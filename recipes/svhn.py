@@ -9,7 +9,7 @@ from hf_pdd.recipes import cifar10
 from hf_pdd.runner import train
 
 RECIPE = cifar10.RECIPE.derive(
-    "svhn", dataset="ufldl-stanford/svhn", dataset_config="cropped_digits", shift=2, flip=False, num_train_epochs=20
+    "svhn", dataset="ufldl-stanford/svhn", dataset_config="cropped_digits", shift=4, flip=False, num_train_epochs=20
 )
 
 if __name__ == "__main__":

@@ -250,8 +250,7 @@ class Clock:
         progress.blind = progress.blind or observed.blind
         progress.row_bytes, progress.formula = observed.row_bytes, observed.formula
         if self.screener and not progress.screen_failed and progress.screening_cost is None:
-            padded = observed.sequences and (self.source.shuffles or self.source.streams)
-            progress.screening_cost = screening_cost(self.info.model, padded)
+            progress.screening_cost = screening_cost(self.info.model, observed.sequences and self.source.any_order)
         if stats:
             progress.datapoints += len(real := ~stats["padding"])
             self._observe({name: values if name == "cells" else values[real] for name, values in stats.items()})

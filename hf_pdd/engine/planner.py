@@ -111,7 +111,7 @@ class Planner:
         if not count:
             return window.fill(rows[:0], [])
         chosen, weights, window.merged = rule.sample(candidates, keep, count)
-        order = np.arange(len(chosen)) if self._any_order else np.argsort(chosen)
+        order = np.arange(len(chosen)) if self.source.any_order else np.argsort(chosen)
         if uniform:
             owners, lengths = candidates.processes[chosen[order]], self._lengths(rows[chosen[order]])
             order = order[deal(owners, layout, lengths, candidates.rng)]
@@ -119,11 +119,6 @@ class Planner:
         else:
             sizes = batch_sizes(count, layout, self._limits(window, chosen[order]))
         return window.fill(rows[chosen[order]], sizes, weights[order] if window.merged > 1 else None)
-
-    @property
-    def _any_order(self) -> bool:
-        """Whether a window's rows may change places."""
-        return self.source.shuffles or self.source.streams
 
     @property
     def _trusted(self) -> bool:
@@ -173,7 +168,7 @@ class Planner:
     def _lengths(self, rows: np.ndarray) -> np.ndarray | None:
         """The lengths to batch `rows` by, where that is possible and changes no row's share of the loss."""
         state = self.state
-        if state.selector is None or state.task is None or not state.task.per_row_loss or not self._any_order:
+        if state.selector is None or state.task is None or not state.task.per_row_loss or not self.source.any_order:
             return None
         lengths = state.selector.table.lengths[rows]
         return lengths if lengths[lengths > 0].size and np.ptp(lengths[lengths > 0]) else None

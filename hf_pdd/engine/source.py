@@ -68,6 +68,11 @@ class Source:
             return False
         return not sampler.replacement and len(sampler) == self.num_rows
 
+    @property
+    def any_order(self) -> bool:
+        """Whether a window's rows may change places."""
+        return self.shuffles or self.streams
+
     def draw(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """This epoch of a full run: its rows in order, and its batches' sizes. The same on every process."""
         if (length := len(self.loader.dataset)) != self.num_rows:

@@ -7,10 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import transformers
 from torch import Tensor
+from torch.utils.data import default_collate
+from transformers.trainer_utils import RemoveColumnsCollator
 
 from .labels import filled, find_labels, label_key, label_sums, scalar_labels
 from .rows import copied
+
+# These only stack and pad. Following the rows through any other takes a pass over all their labels.
+_IN_ORDER = (
+    default_collate,
+    transformers.default_data_collator,
+    transformers.DefaultDataCollator,
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForTokenClassification,
+    transformers.DataCollatorForSeq2Seq,
+)
 
 
 @dataclass
@@ -27,7 +40,7 @@ class Collator:
         if not present:
             return self.collate(items), order, None
         scalars = scalar_labels(present, self.keys)
-        before = scalars or label_sums(find_labels(item, self.keys) for item in present)
+        before = [] if self._only_stacks else scalars or label_sums(find_labels(item, self.keys) for item in present)
         batch = self._collate(items, find_labels(present[0], self.keys))
         labels = find_labels(batch, self.keys)
         rows = isinstance(labels, Tensor) and labels.ndim and not (len(labels) == 1 < len(order) <= labels.numel())
@@ -37,9 +50,14 @@ class Collator:
                 order, scalars = order[moved], scalars and [scalars[index] for index in moved]
         return batch, order, scalars if scalars and isinstance(scalars[0], int) else None
 
+    @property
+    def _only_stacks(self) -> bool:
+        inner = self.collate.data_collator if isinstance(self.collate, RemoveColumnsCollator) else self.collate
+        return inner in _IN_ORDER or type(inner) in _IN_ORDER
+
     def _collate(self, items: list[Any], label: Any) -> Any:
-        # Collators often pop keys, and a screened row is collated again for training.
-        items = [copy.copy(item) if isinstance(item, Mapping) else item for item in items]
+        if not self._only_stacks:  # Collators often pop keys, and a screened row is collated again for training.
+            items = [copy.copy(item) if isinstance(item, Mapping) else item for item in items]
         label = label[0] if isinstance(label, list) and label else label
         if not isinstance(label, str):
             return self.collate(items)

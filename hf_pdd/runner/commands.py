@@ -35,8 +35,6 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     with command_line((Exception,), when=lambda: not run.trainer.state.global_step or upload_due.exists()):
         results = run.train()
     if run.trainer.is_world_process_zero():
-        if share := results.get("resize_pixel_share"):
-            print(f"Progressive resizing used {share:.1%} of those datapoints' pixels.")
         skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
         names = {"eval_f1": "F1", "eval_macro_f1": "macro F1"}
         scores = "".join(f", {name} {results[key]:.2%}" for key, name in names.items() if key in results)

@@ -91,6 +91,8 @@ class FlagParser(HfArgumentParser):
             for action in reversed(self._actions)
             if action.dest not in ("help", "help_trainer", "config")
         }
+        if typed.get("start_size") is None:  # every settings.yaml that 0.1.0 wrote for images has it
+            raw.pop("start_size", None)
         values = {}
         for key, text in raw.items():
             if key not in actions:

@@ -17,7 +17,7 @@ from ..vision.depth import check_depth
 from ..vision.encoded import EncodedImages
 from ..vision.mixin import ImageBatchMixin
 from ..vision.models import ImageModel, find_model
-from ..vision.views import AutoAugmented, ProgressiveResize, RandomCrop, View
+from ..vision.views import AutoAugmented, RandomCrop, View
 from .options import ImageOptions
 from .scoring import Scoring
 from .workload import Workload
@@ -32,14 +32,9 @@ ImageData = tuple[BatchedImages, BatchedImages, list[str]]
 def prepare_images(options: ImageOptions, model: ImageModel | None = None, data: ImageData | None = None) -> Workload:
     """`model` and `data` replace those that `options` name."""
     model = model or find_model(str(options.model), options.pretrained, options.image_size, options.timm_arguments())
-    if options.shift >= (options.start_size or model.size):
+    if options.shift >= model.size:
         raise ValueError(f"shift must be smaller than the images, and it is {options.shift}.")
     crop = RandomCrop(model.size, options.crop_area, options.flip) if options.crop_area and not data else None
-    callbacks = []
-    if crop and options.start_size:
-        if not model.any_size or options.start_size > model.size:
-            raise ValueError(f"{options.model} takes {model.size} px, and cannot start at {options.start_size}.")
-        callbacks.append(ProgressiveResize(crop, options.start_size, model.size))
 
     unreadable: tuple[torch.Tensor, ...] = ()
     splits, inputs = None, []
@@ -68,7 +63,7 @@ def prepare_images(options: ImageOptions, model: ImageModel | None = None, data:
         model.build,
         model.finetuned_from,
         mixins=(ImageBatchMixin,),
-        trainer_keywords={"batch_transform": transform, "callbacks": callbacks, "processing_class": model.processor},
+        trainer_keywords={"batch_transform": transform, "processing_class": model.processor},
         fallbacks={"dataloader_num_workers": loader_workers() if isinstance(train, EncodedImages) else 0},
         unreadable=unreadable,
         splits=splits,

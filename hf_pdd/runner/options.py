@@ -58,7 +58,6 @@ class ImageOptions(Options):
     erase: float = option("The probability of random erasing.", 0.0)
     mixup: float = option("Mixup's alpha.", 0.0)
     cutmix: float = option("CutMix's alpha.", 0.0)
-    start_size: int | None = option("Progressive resizing: grow the crops from this size to image_size.")
     cache_size: int | None = option("Train from a one-time copy whose shorter sides are at most this long.")
     cache_dir: str | None = option("Where that copy goes; by default into the cache of `datasets`.")
     channels_last: bool | None = option("By default, true on a GPU.", nargs="?", const=True)
@@ -66,10 +65,8 @@ class ImageOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require(0, 1, "crop_area", "erase")
-        self._require(0, None, "shift", "mixup", "cutmix", "start_size", "cache_size")
+        self._require(0, None, "shift", "mixup", "cutmix", "cache_size")
         self._require(1, None, "image_size")
-        if self.start_size and not self.crop_area:
-            raise ValueError("start_size resizes random crops. Set crop_area too, for instance to 0.08.")
         if self.class_weights and (self.mixup or self.cutmix):
             raise ValueError("class_weights needs one label a row, which mixup and cutmix do not leave. Remove one.")
         self.timm_arguments()

@@ -30,6 +30,8 @@ _HARMLESS = re.compile(
     r"(hub|log|logging|save|ddp)_.*|dataloader_(?!drop_last).*|output_dir|push_to_hub|report_to|run_name|disable_tqdm"
     r"|cache_dir|eval_strategy|eval_steps|per_device_eval_batch_size"
 )
+# Recipes' defaults for these were others in 0.1.0.
+_RETUNED = ("image_size", "shift", "model_args")
 
 
 def finished_results(settings: Settings) -> dict[str, Any] | None:
@@ -38,6 +40,16 @@ def finished_results(settings: Settings) -> dict[str, Any] | None:
     if settings.options.overwrite_output_dir or not path.exists() or _changes(settings):
         return None
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def as_begun(settings: Settings) -> Settings:
+    """An unfinished run keeps the defaults that it began with."""
+    folder = settings.output_dir
+    if settings.options.overwrite_output_dir or (folder / RESULTS_NAME).exists() or not saved_checkpoints(folder):
+        return settings
+    stored, now = _stored(settings), settings.resolved()
+    changed = [name for name in _RETUNED if name in stored and stored[name] != now.get(name)]
+    return settings.but(**{name: stored[name] for name in changed if name in now and name not in settings.given})
 
 
 def checkpoint_to_resume(settings: Settings) -> str | None:
@@ -140,12 +152,18 @@ def _is_inside(checkpoint: Path, folder: Path) -> bool:
     return checkpoint.resolve().parent == folder.resolve()
 
 
-def _changes(settings: Settings) -> str:
+def _stored(settings: Settings) -> dict[str, Any]:
     path = settings.output_dir / SETTINGS_NAME
     try:
-        old, new = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}, settings.resolved()
+        stored = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
     except (yaml.YAMLError, TypeError, ValueError):
         raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {ADVICE}") from None
+    stored.pop("start_size", None)  # A run that 0.1.0 began with smaller crops goes on at the full size.
+    return stored
+
+
+def _changes(settings: Settings) -> str:
+    old, new = _stored(settings), settings.resolved()
     # An earlier release's file lacks the options that came later.
     old = {option.name: option.default for option in fields(settings.options) if option.name in new} | old
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]

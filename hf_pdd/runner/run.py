@@ -15,7 +15,6 @@ from ..data.sources import hub_id
 from ..engine.batches import BatchLayout
 from ..suggest import did_you_mean
 from ..trainer import PDDTrainer
-from ..vision.views import ProgressiveResize
 from . import answers, output, ownership
 from .audio import prepare_audio
 from .completions import prepare_completions
@@ -56,6 +55,7 @@ class Run:
     """
 
     def __init__(self, settings: Settings, workload: Workload | None = None, plain: bool = False) -> None:
+        settings = settings if workload else output.as_begun(settings)
         self.settings, self.plain = settings, plain
         if os.environ.get("RANK", "0") == "0":
             output.check_unused(settings.output_dir)
@@ -141,9 +141,6 @@ class Run:
         results |= self._evaluation() | {"steps": trainer.state.global_step, "resumed": bool(self.checkpoint)}
         results["data_digest"], results["input_digest"] = workload.digest(), workload.input_digest()
         results["datapoints"] = self._plain_datapoints() if self.plain else results["pdd_datapoints"]
-        if not self.plain and (resize := trainer.pop_callback(ProgressiveResize)):
-            datapoints = [record.datapoints for record in trainer.pdd_history]
-            results["resize_pixel_share"] = resize.pixel_share(datapoints, trainer.state.num_train_epochs)
         if workload.unreadable:
             seen = trainer.accelerator.reduce(torch.cat(workload.unreadable).int().to(args.device))
             results["skipped_images"] = int(seen.count_nonzero())

@@ -36,8 +36,6 @@ class ImageModel:
     size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    any_size: bool = True
-    """Whether it also takes images of other sizes."""
     processor: Any = None
     """To be saved with the model. timm's preprocessing is part of the model's config."""
     finetuned_from: str | None = None
@@ -112,9 +110,8 @@ def _timm_model(
         model.timm_model = network
         return model
 
-    any_size = not cfg.get("fixed_input_size") or bool(model_args.get("dynamic_img_size"))
     mean, std = tuple(data["mean"]), tuple(data["std"])
-    return ImageModel(build, _timm_view(data), data["input_size"][-1], mean, std, any_size, finetuned_from=weights)
+    return ImageModel(build, _timm_view(data), data["input_size"][-1], mean, std, finetuned_from=weights)
 
 
 def _transformers_model(name: str, size: int | None, weights: str | None) -> ImageModel:
@@ -136,7 +133,7 @@ def _transformers_model(name: str, size: int | None, weights: str | None) -> Ima
         return AutoModelForImageClassification.from_config(config, dtype=torch.float32)
 
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0.0] * 3, [1.0] * 3)
-    return ImageModel(build, view, width, tuple(mean), tuple(std), False, processor, weights)
+    return ImageModel(build, view, width, tuple(mean), tuple(std), processor, weights)
 
 
 def _process(processor: Any, image: Image.Image) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import timm.data
 import torch
@@ -11,14 +10,11 @@ import torch.nn.functional as F
 from PIL import Image
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
-from transformers import TrainerCallback
 
 from .decode import decode_image, decode_part
 
 View = Callable[[bytes], torch.Tensor]
 """From a file's content to uint8 pixels with the shape (1 or 3, height, width)."""
-
-_GROWTH_ENDS = 0.75  # the last quarter of a run trains at the size that the model is evaluated at
 
 
 @dataclass(frozen=True)
@@ -35,19 +31,18 @@ class FixedView:
         return pil_to_tensor(image) if image.size == self.unchanged_size else self.fit(image.convert("RGB"))
 
 
+@dataclass(frozen=True)
 class RandomCrop:
     """A random resized crop and flip, in uint8 throughout."""
 
-    def __init__(self, size: int, min_area: float = 0.08, flip: bool = True) -> None:
-        # Shared, so that workers which are already running see a new size.
-        self.size = torch.tensor(size).share_memory_()
-        self.min_area, self.flip = min_area, flip
+    size: int
+    min_area: float = 0.08
+    flip: bool = True
 
     def __call__(self, data: bytes) -> torch.Tensor:
-        size = int(self.size)
-        part = pil_to_tensor(decode_part(data, self._choose, size))
+        part = pil_to_tensor(decode_part(data, self._choose, self.size))
         # Several times faster than Pillow's resize.
-        crop = F.interpolate(part[None], (size, size), mode="bilinear", antialias=True)[0]
+        crop = F.interpolate(part[None], (self.size, self.size), mode="bilinear", antialias=True)[0]
         return crop.flip(-1) if self.flip and random.random() < 0.5 else crop
 
     def _choose(self, image: Image.Image) -> tuple[int, int, int, int]:
@@ -68,23 +63,3 @@ class AutoAugmented:
 
     def __call__(self, data: bytes) -> torch.Tensor:
         return pil_to_tensor(self.policy(to_pil_image(self.view(data)).convert("RGB")))
-
-
-class ProgressiveResize(TrainerCallback):
-    """Grows a crop from `start` to `end` pixels over the rounds, in steps of 32 so that few shapes are compiled."""
-
-    def __init__(self, crop: RandomCrop, start: int, end: int) -> None:
-        self.crop, self.start, self.end = crop, start, end
-
-    def size(self, round_index: int, rounds: int) -> int:
-        sizes, growing = [*range(self.start, self.end, 32), self.end], int(_GROWTH_ENDS * rounds)
-        return sizes[round_index * (len(sizes) - 1) // growing] if round_index < growing else self.end
-
-    def pixel_share(self, datapoints: list[int], rounds: int) -> float:
-        """The pixels that rounds with these `datapoints` used, as a share of the same rows' at full size."""
-        pixels = sum(count * self.size(index, rounds) ** 2 for index, count in enumerate(datapoints))
-        return pixels / (sum(datapoints) * self.end**2)
-
-    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Whole rounds, so that a run which resumes within one keeps its size.
-        self.crop.size.fill_(self.size(int(state.epoch or 0), state.num_train_epochs))

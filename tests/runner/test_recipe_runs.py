@@ -123,7 +123,7 @@ def test_a_fresh_model_has_timms_initialisation_and_a_saved_one_can_be_fine_tune
         tuned.trainer.model.timm_model.layer1.state_dict(), run.trainer.model.timm_model.layer1.state_dict()
     )
     assert tuned.trainer.model.timm_model.get_classifier().out_features == 2
-    assert tuned.workload.eval[0]["pixel_values"].shape == (3, 32, 32)
+    assert tuned.workload.eval[0]["pixel_values"].shape == (3, 64, 64)
 
 
 def test_a_transformers_model_keeps_its_own_preprocessing(photos):
@@ -176,8 +176,8 @@ def test_scores_stay_meaningful_under_mixup_and_cutmix(photos):
     assert np.mean(History.load("out")[-1].scores) > 0.7
 
 
-def test_crops_grow_in_running_workers_and_come_from_the_cache(photos, tmp_path):
-    sizes = "--image_size", 96, "--start_size", 32, "--cache_size", 24, "--cache_dir", tmp_path / "small"
+def test_workers_crop_from_the_cache(photos, tmp_path):
+    sizes = "--image_size", 96, "--cache_size", 24, "--cache_dir", tmp_path / "small"
     workers = "--dataloader_num_workers", 1, "--dataloader_multiprocessing_context", "fork"
     run = image_run(imagenet.RECIPE, "--dataset", photos, "--num_train_epochs", 3, "--rule", "none", *sizes, *workers)
     seen = watch_inputs(run)
@@ -186,8 +186,7 @@ def test_crops_grow_in_running_workers_and_come_from_the_cache(photos, tmp_path)
     results = run.train()
 
     assert results["skipped_images"] == 0
-    assert results["resize_pixel_share"] == pytest.approx((1 + 4 + 9) / 27)
-    assert [batch.shape[-1] for batch in seen] == [32] * 6 + [64] * 6 + [96] * 6
+    assert [batch.shape[-1] for batch in seen] == [96] * 18
 
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])

@@ -47,7 +47,7 @@ def test_flags_beat_yaml_which_beats_the_protocol_and_the_recipe(tmp_path):
         (["--protocol", "papre"], "", "paper"),
         (["--rule", "paper", "--budget", "0.5"], "", "Remove budget"),
         (["--train_fraction", "90"], "", "at most 1"),
-        (["--start_size", "16"], "", "Set crop_area"),
+        ([], "start_size: 128", "unknown key start_size"),
         (["--model_args", "drop_rate=1"], "", "must be JSON"),
         (["--model", "resnet81"], "", "Did you mean resnet18"),
         (["--auto_augment", "strong"], "", "no auto_augment policy"),

@@ -34,7 +34,7 @@ def test_an_interrupted_run_resumes_by_itself_to_the_same_weights(photos):
     with pytest.raises(KeyboardInterrupt):
         run.train()
 
-    with pytest.raises(SystemExit, match="unfinished run with other settings: shift was 4 and is now 1"):
+    with pytest.raises(SystemExit, match="unfinished run with other settings: shift was 8 and is now 1"):
         train(cifar10.RECIPE, [*argv, "--shift", "1"])
     resumed = train(cifar10.RECIPE, [*argv, "--save_total_limit", "5"])
 
@@ -42,6 +42,22 @@ def test_an_interrupted_run_resumes_by_itself_to_the_same_weights(photos):
     assert resumed["pdd_datapoints"] == whole["pdd_datapoints"]
     weights = load_file("runs/cifar10/model.safetensors"), load_file("whole/model.safetensors")
     torch.testing.assert_close(*weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("again", ["command", "settings"])
+def test_an_unfinished_run_of_the_first_release_keeps_its_defaults(photos, again):
+    argv = [*TINY, "--dataset", str(photos), "--num_train_epochs", "3"]
+    whole = train(cifar10.RECIPE, [*argv, "--image_size", "32", "--shift", "4", "--output_dir", "whole"])
+    run = Run(Settings.from_argv(cifar10.RECIPE.derive("cifar10", image_size=32, shift=4), argv))
+    run.trainer.add_callback(Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    saved = Path("runs/cifar10/settings.yaml")
+    saved.write_text(saved.read_text() + f"start_size: {'16' if again == 'command' else 'null'}\n")
+
+    resumed = train(cifar10.RECIPE, argv if again == "command" else ["--config", str(saved)])
+
+    assert resumed["resumed"] and resumed["eval_loss"] == whole["eval_loss"]
 
 
 def test_a_run_that_stops_for_a_signal_does_not_count_as_finished(photos):
