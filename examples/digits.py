@@ -1,25 +1,38 @@
-"""Trainer and PDDTrainer side by side: a small timm ResNet on scikit-learn's digits. It downloads nothing."""
+"""Trainer, PDDTrainer and a shortened Trainer on scikit-learn's digits, warped. It downloads nothing.
+
+As in most real data, some classes are common and some rare. A shorter run sees too little of the rare ones.
+"""
 
 import tempfile
 
-import timm
 import torch
 from sklearn.datasets import load_digits
+from torch import nn
 from transformers import PrinterCallback, Trainer, TrainingArguments, set_seed
 
 from hf_pdd import PDDTrainer
 
-EPOCHS = 30
+EPOCHS = 8
 
 
-class Classifier(torch.nn.Module):
+class Classifier(nn.Sequential):
     def __init__(self) -> None:
-        super().__init__()
-        self.resnet = timm.create_model("resnet10t", num_classes=10, in_chans=1, channels=(16, 32, 48, 64))
+        blocks = [(nn.Conv2d(a, b, 3, 2, 1), nn.GroupNorm(4, b), nn.ReLU()) for a, b in ((1, 32), (32, 64), (64, 128))]
+        super().__init__(*(layer for block in blocks for layer in block), nn.Flatten(), nn.Linear(512, 10))
 
     def forward(self, pixels: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.resnet(torch.nn.functional.interpolate(pixels, size=24, mode="bilinear"))
-        return {"loss": torch.nn.functional.cross_entropy(logits, labels), "logits": logits}
+        logits = super().forward(pixels)
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
+
+
+def warped(images: torch.Tensor, labels: torch.Tensor, count: int, imbalance: float) -> list[dict]:
+    """Random draws, each turned, stretched and moved. A 0 is `imbalance` times as likely as a 9."""
+    drawn = torch.multinomial(imbalance ** (-labels / 9), count, replacement=True)
+    grid = nn.functional.affine_grid(
+        1.2 * torch.eye(2, 3) + 0.2 * torch.randn(count, 2, 3), [count, 1, 16, 16], False
+    )
+    pixels = nn.functional.grid_sample(images[drawn], grid, align_corners=False)
+    return [{"pixels": image, "labels": label} for image, label in zip(pixels, labels[drawn].tolist(), strict=True)]
 
 
 def train(name: str, trainer_class: type[Trainer], rows: list, test: list, max_steps: int = -1) -> tuple[str, int]:
@@ -31,7 +44,8 @@ def train(name: str, trainer_class: type[Trainer], rows: list, test: list, max_s
             folder,
             num_train_epochs=EPOCHS,
             max_steps=max_steps,
-            per_device_train_batch_size=32,
+            per_device_train_batch_size=64,
+            per_device_eval_batch_size=512,
             learning_rate=3e-3,
             warmup_steps=0.05,
             save_strategy="no",
@@ -48,16 +62,17 @@ def train(name: str, trainer_class: type[Trainer], rows: list, test: list, max_s
 
 
 def main() -> None:
-    images, labels = load_digits(return_X_y=True)
-    pixels = torch.tensor(images, dtype=torch.float32).view(-1, 1, 8, 8) / 16
-    rows = [{"pixels": image, "labels": int(label)} for image, label in zip(pixels, labels, strict=True)]
-    test, rows = rows[::4], [row for number, row in enumerate(rows) if number % 4]
+    set_seed(0)
+    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    images, held_out = images.float().view(-1, 1, 8, 8) / 16, torch.arange(len(labels)) % 4 == 0
+    rows = warped(images[~held_out], labels[~held_out], 30_000, imbalance=100)
+    test = warped(images[held_out], labels[held_out], 10_000, imbalance=1)
 
     full, _ = train("Trainer", Trainer, rows, test)
     pdd, steps = train("PDDTrainer", PDDTrainer, rows, test)
     control, _ = train("Trainer, PDD's steps", Trainer, rows, test, max_steps=steps)
     print(f"\n{'':<22}{'Accuracy':>9}{'Datapoints':>12}{'Time':>10}", full, pdd, control, sep="\n")
-    print(f"\nOne test image is {1 / len(test):.1%}. The last line is the control: a plain run, shortened.")
+    print("\nThe test digits are equally common. The last line is the control: a plain run, shortened.")
 
 
 if __name__ == "__main__":
