@@ -36,7 +36,12 @@ def _stsb(root: Path) -> Data:
         table = pd.read_csv(root / "stsb" / f"stsb-en-{split}.csv", header=None)
         return [{**tokenizer(a, b, truncation=True, max_length=64), "labels": score} for a, b, score in table.values]
 
-    model = _pooled(transformers.AutoModelForSequenceClassification, num_labels=1)
+    # All six layers: two reach a correlation of 0.4, at which nothing is dropped.
+    def model() -> nn.Module:
+        network = transformers.AutoModelForSequenceClassification.from_pretrained(MINILM, num_labels=1)
+        network.base_model.embeddings.requires_grad_(False)
+        return first_token_only(network)
+
     splits = map(read, ("train", "dev", "test"))
     return Data(*splits, model, keywords={"processing_class": tokenizer}, score=scoring.correlation)
 
@@ -193,8 +198,10 @@ def _snips_json(root: Path) -> Data:
         values = [(name, " ".join(word for word, _ in group)) for name, group in slots if name]
         return [f'{{"intent": "{intent}', "", *(p for name, text in values for p in (f'", "{name}": "', text)), '"}']
 
-    # T5 has no tokens for braces, so the text between the values gets new ones.
-    tokenizer.add_tokens(sorted({piece for rows in splits for row in rows for piece in pieces(*row)[::2]}))
+    # T5 has no tokens for braces, so the text between the values gets new ones. Each starts from its own words.
+    added = sorted({piece for rows in splits for row in rows for piece in pieces(*row)[::2]})
+    words = tokenizer([" ".join(re.findall("[A-Z]?[a-z]+|}", piece)) for piece in added], add_special_tokens=False)
+    tokenizer.add_tokens(added)
     encoded = [
         [
             {
@@ -207,10 +214,10 @@ def _snips_json(root: Path) -> Data:
     ]
 
     def load() -> nn.Module:
-        network = transformers.T5ForConditionalGeneration.from_pretrained(
-            tokenizer.name_or_path, num_layers=1, num_decoder_layers=2
-        )
-        network.resize_token_embeddings(len(tokenizer))
+        network = transformers.T5ForConditionalGeneration.from_pretrained(tokenizer.name_or_path)
+        network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        weights = network.get_input_embeddings().weight.data
+        weights[-len(added) :] = torch.stack([weights[ids].sum(0) / len(ids) ** 0.5 for ids in words["input_ids"]])
         return network
 
     def exact(model: nn.Module, batch: Any) -> Tensor:
@@ -248,7 +255,7 @@ def _gsm8k(root: Path) -> Data:
 _TRL = {"gradient_checkpointing": False}
 
 TASK_WORKLOADS = {
-    "regression": Workload("STS-B (regression)", _stsb, 3, 3e-4, 32, "Pearson's r", arguments=BY_LENGTH),
+    "regression": Workload("STS-B (regression)", _stsb, 3, 2e-4, 32, "Pearson's r", arguments=BY_LENGTH),
     "choices": Workload("OpenBookQA (multiple choice)", _openbookqa, 2, 3e-4, 16),
     "answers": Workload("SubjQA (extractive question answering)", _subjqa, 2, 3e-4, 16, "token F1"),
     "heads": Workload(
@@ -261,6 +268,8 @@ TASK_WORKLOADS = {
         arguments=BY_LENGTH | {"label_names": ["intent", "slots"]},
     ),
     "pairs": Workload("SST-2 as preference pairs (RewardTrainer)", _sst2_pairs, 3, 3e-4, 16, arguments=_TRL),
-    "to_json": Workload("SNIPS, text to JSON (completions)", _snips_json, 3, 2e-3, 32, "exact match"),
+    "to_json": Workload(
+        "SNIPS, text to JSON (completions)", _snips_json, 3, 1e-3, 32, "exact match", arguments=BY_LENGTH, seeds=(0,)
+    ),
     "open_ended": Workload("GSM8K (SFTTrainer)", _gsm8k, 2, 3e-4, 8, "100 × loss, so lower is better", arguments=_TRL),
 }

@@ -28,9 +28,7 @@ class Classifier(nn.Sequential):
 def warped(images: torch.Tensor, labels: torch.Tensor, count: int, imbalance: float) -> list[dict]:
     """Random draws, each turned, stretched and moved. A 0 is `imbalance` times as likely as a 9."""
     drawn = torch.multinomial(imbalance ** (-labels / 9), count, replacement=True)
-    grid = nn.functional.affine_grid(
-        1.2 * torch.eye(2, 3) + 0.2 * torch.randn(count, 2, 3), [count, 1, 16, 16], False
-    )
+    grid = nn.functional.affine_grid(1.2 * torch.eye(2, 3) + 0.2 * torch.randn(count, 2, 3), [count, 1, 16, 16], False)
     pixels = nn.functional.grid_sample(images[drawn], grid, align_corners=False)
     return [{"pixels": image, "labels": label} for image, label in zip(pixels, labels[drawn].tolist(), strict=True)]
 

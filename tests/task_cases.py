@@ -110,14 +110,17 @@ def two_columns():
     return [{"x": row["x"], "topic": row["labels"], "mood": int(row["x"][3] > 0)} for row in blobs(ROWS)]
 
 
-def trl_script(trainer, config, model, row):
-    def make(folder, cls=PDDTrainer, **settings):
+def trl_script(trainer, trl_config, model, row):
+    def make(folder, cls=PDDTrainer, config=None, **settings):
         given = vars(arguments(folder, **USUAL | settings))
         names = [*USUAL, *settings, "save_strategy", "disable_tqdm", "use_cpu", "per_device_train_batch_size"]
-        args = config(str(folder), bf16=False, gradient_checkpointing=False, **{name: given[name] for name in names})
+        args = trl_config(
+            str(folder), bf16=False, gradient_checkpointing=False, **{name: given[name] for name in names}
+        )
         both = type("Both", (PDDTrainer, trainer), {}) if cls is PDDTrainer else trainer
         rows = datasets.Dataset.from_list(drawn(row))
-        return both(model=model(), args=args, train_dataset=rows, processing_class=tokenizer())
+        extra = {"pdd_config": config} if config else {}
+        return both(model=model(), args=args, train_dataset=rows, processing_class=tokenizer(), **extra)
 
     return make
 
@@ -152,7 +155,7 @@ CASES = {
     "completion": script(llama, lambda: drawn(completion)),
     "completion with LoRA": script(lora, lambda: drawn(completion)),
     "completion by seq2seq": script(t5, lambda: drawn(translation)),
-    "fused_completion": trl_script(SFTTrainer, SFTConfig, llama, prompt),
+    "fused_completion": trl_script(SFTTrainer, SFTConfig, lambda: llama(tie_word_embeddings=True), prompt),
     "pairs": trl_script(
         RewardTrainer,
         RewardConfig,

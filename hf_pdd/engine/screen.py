@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -62,13 +63,13 @@ class Screener:
         probe = new_probe(self.info, inputs, batch)
         if probe.own is not probe.labels:
             raise ValueError("The collator mixes rows, so a row would not be trained on as it was screened.")
-        with _gradients_from(model, heads), probe.attached(model):
+        with _gradients_from(model, heads) as called, probe.attached(model):
             loss = self.loss_fn(model, inputs)
         graph = probe.on_loss(loss)
         if graph.hidden or not graph.reached or formula not in (None, graph.formula):
             raise ValueError("In evaluation mode the loss is not the one that is trained on.")
         if not heads:
-            heads += sorted({nearest_module(model, edge) or "" for edge in graph.reached})
+            heads += sorted({nearest_module(called, edge) or "" for edge in graph.reached})
         for gradient in torch.autograd.grad(loss, [GradientEdge(*edge) for edge in graph.reached]):
             probe.add_gradient(gradient)
         recorder.add(probe, batch, loss, probe.difficulty())
@@ -98,9 +99,16 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _gradients_from(model: nn.Module, heads: list[str]) -> Iterator[None]:
-    """Turn gradients off from the model's entry to its first head, so that the body keeps no activations."""
+def _gradients_from(model: nn.Module, heads: list[str]) -> Iterator[dict[str, nn.Module]]:
+    """Turn gradients off from the model's entry to its first head, so that the body keeps no activations.
+
+    While the heads are unknown, collect the modules that are called. A fused loss uses a head without calling it.
+    """
     outside: list[bool] = []
+    called: dict[str, nn.Module] = {}
+
+    def note(name: str, module: nn.Module, *_: Any) -> None:
+        called[name] = module
 
     def enter(*_: Any) -> None:
         outside.append(torch.is_grad_enabled())
@@ -117,5 +125,8 @@ def _gradients_from(model: nn.Module, heads: list[str]) -> Iterator[None]:
         hooks.enter_context(model.register_forward_pre_hook(enter))
         for name in heads:
             hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(restore))
+        for name, module in () if heads else model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
         hooks.enter_context(model.register_forward_hook(leave, always_call=True))
-        yield
+        yield called

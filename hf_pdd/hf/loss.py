@@ -10,6 +10,9 @@ from transformers import Trainer
 
 from ..introspect.rows import copied
 
+# Modules whose `training_step` is known to change neither the inputs nor the loss.
+_PLAIN_STEPS = {Trainer.__module__, "trl.trainer.sft_trainer", "trl.trainer.reward_trainer"}
+
 
 class ScreeningLoss:
     """`compute_loss` on a stand-in for the trainer, on the scale that a training step would give it."""
@@ -26,6 +29,9 @@ class ScreeningLoss:
             vars(stand_in).update(
                 {name: copied(value) for name, value in vars(trainer).items() if "dataset" not in name}
             )
+            # Processes screen different numbers of batches, so gathering a metric would wait for ever.
+            local = stand_in.accelerator = copy.copy(trainer.accelerator)
+            local.gather = local.gather_for_metrics = local.reduce = lambda value, *args, **kwargs: value
             stand_in.log = lambda *args, **kwargs: None
             self._compute_loss = MethodType(self.theirs.__func__, stand_in)
         inputs, items = trainer._prepare_inputs(inputs), None
@@ -44,6 +50,7 @@ class ScreeningLoss:
 def obstacle_to_screening(trainer: Trainer, insisted: bool) -> str | None:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         return "the model runs under FSDP, DeepSpeed or DataParallel"
-    if getattr(trainer.training_step, "__func__", None) is not Trainer.training_step and not insisted:
+    owners = (owner.__module__ for owner in type(trainer).__mro__ if "training_step" in vars(owner))
+    if not insisted and ("training_step" in vars(trainer) or set(owners) - _PLAIN_STEPS):
         return "the screen would skip your training_step (screen=True tries it, if that changes no input and no loss)"
     return None

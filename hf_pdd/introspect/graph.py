@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -37,9 +37,15 @@ def flows_through(start: Edge, edge: Edge) -> bool:
     return any(found == edge for _, found in _walk(start, {edge}))
 
 
-def nearest_module(model: nn.Module, edge: Edge) -> str | None:
-    """The name of the module with the last trainable parameter before `edge`: the head, as a rule."""
-    owners = {id(parameter): name.rpartition(".")[0] for name, parameter in model.named_parameters()}
+def nearest_module(called: Mapping[str, nn.Module], edge: Edge) -> str | None:
+    """Which of the `called` modules has the last trainable parameter before `edge`: the head, as a rule."""
+    # A language model's head may share its weight with the embedding, which is where the network starts.
+    owners = {
+        id(parameter): name
+        for name, module in called.items()
+        for parameter in module.parameters(recurse=False)
+        if not isinstance(module, nn.Embedding)
+    }
     leaves = (id(getattr(node, "variable", None)) for _, (node, _) in _walk(edge, ()))
     return next((owners[leaf] for leaf in leaves if leaf in owners), None)
 

@@ -79,6 +79,7 @@ def plain_loop(folder):
 
 def without_classes(folder, name):
     settings = {"ddp_backend": "gloo", "per_device_train_batch_size": 8, "save_steps": 110, "max_steps": 130}
+    settings |= {"config": PDDConfig(screen=True)} if name in ("fused_completion", "pairs") else {}
     whole = CASES[name](folder, **settings, save_strategy="steps")
     whole.train()
     torch.distributed.barrier()

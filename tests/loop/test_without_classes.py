@@ -45,6 +45,27 @@ def test_it_saves_learns_resumes_exactly_and_reports(tmp_path, capsys, name):
         assert ("ardest class" in text) == ("streamed" in name)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if "streamed" not in name])
+def test_screening_saves_in_a_single_epoch(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("hf_pdd.engine.clock.screening_cost", lambda *_: 0.05)  # as for a model of a real size
+    trainer, graphs = CASES[name](tmp_path, num_train_epochs=1, per_device_train_batch_size=4), []
+    for layer in (module for module in trainer.model.modules() if isinstance(module, torch.nn.Embedding)):
+        layer.register_forward_hook(
+            lambda layer, _, output: graphs.append(not layer.training and output.requires_grad)
+        )
+    trainer.train()
+    progress = trainer._pdd_run.progress
+    assert trainer.pdd_history.screened and not progress.screen_failed and trainer.pdd_history.datapoints < ROWS
+    assert sum(graphs) <= 4  # only the pass that finds the head keeps the body's graph
+
+
+def test_the_screen_gathers_no_metrics_and_leaves_trls_logs_alone(tmp_path):
+    trainer, modes = CASES["fused_completion"](tmp_path, config=PDDConfig(screen=True), num_train_epochs=1), []
+    trainer.accelerator.gather_for_metrics = lambda value: modes.append(trainer.model.training) or value
+    trainer.train()
+    assert trainer.pdd_history.screened and modes and all(modes) and not trainer._metrics["eval"]
+
+
 def test_open_ended_text_is_trainers_run(tmp_path, capsys):
     def text(rng):
         tokens = rng.integers(2, 16, 8).tolist()
