@@ -55,7 +55,7 @@ def launch(dataset: Path, scratch: Path) -> list[str]:
     env, start = os.environ | {"HF_DATASETS_CACHE": str(scratch / "cache")}, time.perf_counter()
     with subprocess.Popen(map(str, argv), stdout=subprocess.PIPE, text=True, env=env, start_new_session=True) as run:
         try:
-            steps = (time.perf_counter() - start for line in run.stdout if "'loss'" in line)
+            steps = (time.perf_counter() - start for line in run.stdout if line.startswith("Step "))
             first, *_ = (next(steps) for _ in range(STEPS))
             return [f"{first:.1f} s", *memory_cells(psutil.Process(run.pid))]
         finally:

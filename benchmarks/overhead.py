@@ -24,7 +24,8 @@ from .trial import Trial
 from .workload import Data, Workload
 from .workloads import WORKLOADS
 
-STEPS = {"sst2": 25, "fashion": 100, "segmentation": 50, "stock": 4, "many": 50}
+STEPS = {"sst2": 15, "fashion": 100, "segmentation": 50, "stock": 4, "many": 50}
+STEPS |= {"regression": 6, "choices": 8, "answers": 8, "open_ended": 5}
 # Everything that makes the host wait for a GPU.
 WAITS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "nonzero")
 

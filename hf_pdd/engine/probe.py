@@ -90,6 +90,9 @@ class Probe:
     """The weights are divided by this."""
     wants_gradient: bool = False
     """Note the gradient in the backward pass even where there are no weights."""
+    batches: int = 1
+    """In its step."""
+    backwards: int = 0
     passes: list[Pass] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
     gradient: Tensor | None = None

@@ -45,7 +45,6 @@ class Stepper:
         self._checked = self._unwatched = False
         self._updates: int | None = None
         self._counted = -1
-        self._batches = self._backwards = 0
 
     @property
     def _measures(self) -> bool:
@@ -70,7 +69,7 @@ class Stepper:
             probe.weights = torch.ones(len(batch.positions))  # They change nothing, but show that later ones work.
         probe.merged, probe.wants_gradient = window.merged, first or self._measures
         self.observed.row_bytes = max(self.observed.row_bytes, batch.row_bytes)
-        self.probe, self._batches, self._backwards = probe, batches, 0
+        self.probe, probe.batches = probe, batches
         try:
             with probe.attached(model):
                 yield losses
@@ -130,15 +129,12 @@ class Stepper:
                 self.observed.blind = messages.HEAVY_CLASS
         if graph.reached and not self.info.fused:
             self.observed.formula = (
-                sorted(graph.formula + (self.observed.formula or [])) if self._backwards else graph.formula
+                sorted(graph.formula + (self.observed.formula or [])) if probe.backwards else graph.formula
             )
-        if not self._backwards:
-            batches = self._batches
+        if not probe.backwards:
             # A gradient scaler's factor and the merged step's. The loss is already a mean over the step's batches.
-            loss.register_hook(
-                lambda gradient: setattr(probe, "upstream", gradient / batches if batches > 1 else gradient)
-            )
-        self._backwards += 1
+            loss.register_hook(lambda gradient: setattr(probe, "upstream", gradient / probe.batches))
+        probe.backwards += 1
         return loss if probe.merged == 1 else loss * merge.steps_in(probe.merged) ** 0.5
 
     @contextmanager

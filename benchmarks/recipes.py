@@ -1,0 +1,106 @@
+"""The recipes on real data, each beside the same recipe under plain Trainer.
+
+DATA is as for benchmarks.rules. Each result is saved as it ends, and an interrupted run resumes.
+"""
+
+import json
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_pdd.report import tables
+from hf_pdd.runner import Settings
+from hf_pdd.runner.compare import ARMS, control_of, cost_of, run_once, without_pdd
+from hf_pdd.runner.run import prepare
+
+from .markdown import RESULTS, parser_for, write_page
+
+LOG = RESULTS / "recipes.jsonl"
+KEPT = ("eval_accuracy", "datapoints", "pdd_screened", "pdd_rounds", "steps", "train_runtime")
+
+
+@dataclass(frozen=True)
+class Case:
+    recipe: str
+    folder: str
+    flags: str
+    """All that differs from the recipe's defaults."""
+
+
+_CPU = "--bf16 --channels_last"
+_SHORT = f"{_CPU} --num_train_epochs 4 --per_device_train_batch_size 128"
+CASES = {
+    "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", "--protocol paper --threshold 0.85"),
+    "paper_cifar10": Case("cifar10", "cifar10_png", "--protocol paper --threshold 0.85"),
+    "cifar10": Case("cifar10", "cifar10_png", _SHORT),
+    "cifar10_at_32": Case("cifar10", "cifar10_png", f"{_SHORT} --image_size 32 --shift 4"),
+    "fashion_mnist": Case("fashion_mnist", "fashion_mnist", _SHORT),
+    "eurosat": Case("image_classification", "eurosat", f"{_CPU} --image_size 64 --num_train_epochs 5"),
+    "imagenet_regime": Case("imagenet", "cifar100", f"{_CPU} --model resnet10t --image_size 32 --mixup 0.2"),
+}
+
+
+def read_results() -> list[dict[str, Any]]:
+    return [json.loads(line) for line in LOG.read_text().splitlines()] if LOG.exists() else []
+
+
+def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dict[str, Any]:
+    """Run it, unless the results have it."""
+    key, case = {"case": name, "arm": arm, "seed": seed}, CASES[name]
+    if done := [result for result in read_results() if key.items() <= result.items()]:
+        return done[0]
+    recipe = import_module(f"hf_pdd.recipes.{case.recipe}").RECIPE
+    settings = Settings.from_argv(recipe, ["--dataset", str(data / case.folder), *case.flags.split()])
+    settings = settings.but(seed=seed, eval_strategy="no", output_dir=str(runs_dir / f"{arm}-{seed}" / name))
+    settings = settings if arm == "pdd" else without_pdd(settings)
+    if arm == "control":
+        full, ours = (result_of(name, other, seed, data, runs_dir) for other in ("full", "pdd"))
+        settings = control_of(settings, full, cost_of(ours))
+    results = run_once(settings, prepare(settings), plain=arm != "pdd")
+    result = key | {name: results[name] for name in KEPT if name in results}
+    with LOG.open("a") as log:
+        log.write(json.dumps(result) + "\n")
+    return result
+
+
+def section(name: str, results: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            *(ARMS[run["arm"]], str(run["seed"]), f"{run['eval_accuracy']:.2%}", str(run.get("pdd_rounds", ""))),
+            *(f"{run.get(key, 0):,.0f}" for key in ("datapoints", "pdd_screened", "train_runtime")),
+        ]
+        for run in sorted(results, key=lambda run: (run["seed"], list(ARMS).index(run["arm"])))
+    ]
+    table = tables.table(["Run", "Seed", "Accuracy", "Rounds", "Datapoints", "Screened", "Seconds"], rows)
+    case = CASES[name]
+    return f"## {name}\n\n`hf-pdd train {case.recipe} --dataset DATA/{case.folder} {case.flags}`\n\n{table}"
+
+
+def main() -> None:
+    parser = parser_for(__doc__, "recipes")
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[42])
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--runs_dir", type=Path, default=Path("runs/benchmark"))
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    for name in options.cases:
+        for seed in options.seeds:
+            for arm in options.arms:
+                result_of(name, arm, seed, options.data, options.runs_dir)
+    by_case = {name: [result for result in read_results() if result["case"] == name] for name in CASES}
+    write_page(
+        options.out,
+        "The recipes on real data",
+        "Accuracy is on the recipe's evaluation split. Seconds are rough, since other jobs shared the machine.",
+        *(section(name, results) for name, results in by_case.items() if results),
+    )
+
+
+if __name__ == "__main__":
+    main()
