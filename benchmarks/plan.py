@@ -48,7 +48,7 @@ def trials(results: list[Result]) -> Iterator[Trial]:
         yield from seeds(workload, "default") + seeds(workload, "full")
     later = []
     for workload in WORKLOADS:
-        if cost := our_cost(results, workload):
+        if (cost := our_cost(results, workload)) and cost < 1:  # otherwise the control is the full run
             later += seeds(workload, "control", budget=cost) + seeds(workload, "control", budget=cost, **HIGHER_RATE)
     for workload in WITH_PEERS:
         for method in PEERS:
