@@ -1,9 +1,10 @@
 """One run, from its settings to its saved model."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,13 @@ def prepare(settings: Settings) -> Workload:
     """Load the data and find the model that the settings name."""
     options = settings.options
     if isinstance(options, TextOptions):
-        workload = prepare_completions(options) if isinstance(options, CompletionOptions) else prepare_text(options)
+        with ExitStack() as stack:
+            if gc.isenabled():  # It would walk a large table's million lists again and again, and free none.
+                gc.disable()
+                stack.callback(gc.enable)
+            workload = (
+                prepare_completions(options) if isinstance(options, CompletionOptions) else prepare_text(options)
+            )
     elif settings.output_dir.resolve().is_relative_to(Path(str(options.dataset)).expanduser().resolve()):
         raise ValueError(
             f"{settings.output_dir} is inside the data set, where its figures would pass for a class. "
