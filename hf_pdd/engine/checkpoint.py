@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from ..introspect.labels import find_labels
+from ..rng import preserved_rng
 from ..tasks.base import Stats
 from . import storage
 from .batches import BatchLayout, Window, batch_sizes, cut, refill
-from .loader import Fetcher, Request, preserved_rng
+from .loader import Fetcher, Request
 from .source import Source
 from .state import RunState, changed_data
 

@@ -251,11 +251,11 @@ class Clock:
         progress.row_bytes, progress.formula = observed.row_bytes, observed.formula
         if self.screener and not progress.screen_failed and progress.screening_cost is None:
             progress.screening_cost = screening_cost(self.info.model, observed.sequences and self.source.any_order)
+        # Where rows cannot be followed, some batches have no statistics.
+        progress.datapoints += window.cursor(state.layout) if progress.blind else len(stats.get("row", ()))
         if stats:
-            progress.datapoints += len(real := ~stats["padding"])
+            real = ~stats["padding"]
             self._observe({name: values if name == "cells" else values[real] for name, values in stats.items()})
-        elif progress.blind:  # its batches were not watched
-            progress.datapoints += window.cursor(state.layout)
         if state.selector is not None:
             state.selector.close_window(window.candidates)
 

@@ -7,8 +7,9 @@ import numpy as np
 from accelerate.utils import send_to_device
 
 from ..introspect.rows import copied
+from ..rng import preserved_rng
 from .batches import Window
-from .loader import Batch, Loader, Request, preserved_rng
+from .loader import Batch, Loader, Request
 from .source import Source
 
 

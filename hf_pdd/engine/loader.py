@@ -1,10 +1,8 @@
 """Fetching rows by index as the user's loader would: its data set, its collator and its workers."""
 
 import pickle
-import random
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..introspect import rows as row_facts
 from ..introspect.collator import Collator
+from ..rng import seed_all
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
 
@@ -38,25 +37,8 @@ class Batch(NamedTuple):
     fingerprints: np.ndarray
     lengths: np.ndarray
     row_bytes: int
-
-
-@contextmanager
-def preserved_rng(device: torch.device | None = None) -> Iterator[None]:
-    """Whatever the block draws, training's random sequence goes on as if it had not run."""
-    python, numpy = random.getstate(), np.random.get_state()
-    accelerators = [device] if device is not None and device.type != "cpu" else []
-    try:
-        with torch.random.fork_rng(accelerators, device_type=accelerators[0].type if accelerators else "cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-
-
-def seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    lost: bool = False
+    """The collator has moved rows in a way that cannot be followed, so `positions` is a guess."""
 
 
 class Fetcher(Dataset[Any]):
@@ -111,7 +93,7 @@ class Fetcher(Dataset[Any]):
             self.collator(items) if one_each else (self.collator.collate(items), np.arange(len(rows)), None)
         )
         size = max(row_facts.size_in_bytes(inputs) // len(rows), row_facts.size_in_bytes(items[0]) if one_each else 0)
-        return Batch(inputs, start + order, classes, fingerprints[order], lengths[order], size)
+        return Batch(inputs, start + order, classes, fingerprints[order], lengths[order], size, self.collator.lost)
 
 
 def _one_each(items: Any, rows: list[int]) -> bool:

@@ -62,7 +62,8 @@ def closing_line(state: RunState) -> str:
         f"{share:.1%} of a full run's {history.full_datapoints:,}."
     )
     tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history and not state.progress.blind
-    return f"{line} It saved little because {_why_so_little(state)}." if tried and share > 0.8 else line
+    saved = "little" if share < 1 else "nothing"
+    return f"{line} It saved {saved} because {_why_so_little(state)}." if tried and share > 0.8 else line
 
 
 def _why_so_little(state: RunState) -> str:
@@ -76,10 +77,10 @@ def _why_so_little(state: RunState) -> str:
     if sizes.any() and np.median(sizes[sizes > 0]) < 32:
         return "its classes are small, and small classes are kept nearly whole"
     if not sizes.any() and state.selector and state.selector.running["last_scores"][0] <= threshold:
-        return "the model gets too few rows wholly right"
+        return "the model gets too few rows right"
     if len(history) == 1 and not history.screened:
-        return "it saw each row only once, and did not screen"
-    return "the model was still learning from most rows"
+        return "only screening can save in a single round, and none was done"
+    return "few rows had much smaller gradients than the rest"
 
 
 def scalars(state: RunState) -> dict[str, float]:

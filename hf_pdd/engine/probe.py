@@ -95,6 +95,8 @@ class Probe:
     backwards: int = 0
     passes: list[Pass] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
+    shapes: dict[Edge, Sequence[int]] = field(default_factory=dict)
+    """Of the outputs. A gradient may arrive flattened."""
     gradient: Tensor | None = None
     """At the logits, once a backward pass has reached them, if it is small."""
     norms: Tensor | None = None
@@ -174,6 +176,7 @@ class Probe:
         others = {origin(v): name for name, v in tensors.items() if v.shape[:1] == (rows,) and v.grad_fn is not None}
         held = info.task.reduce(logits.detach(), self.labels if target is None else target)  # type: ignore[arg-type]
         this = Pass(held, key, target, given, others, [origin(logits)])
+        self.shapes |= {this.edges[0]: logits.shape, **{edge: tensors[name].shape for edge, name in others.items()}}
         this.sure = any(value is tensor for value in given for tensor in self.tensors)
         self.passes.append(this)
         self._scored = None
@@ -205,8 +208,13 @@ class Probe:
         self.graph = graph
         return graph
 
-    def add_gradient(self, gradient: Tensor) -> None:
+    def add_gradient(self, edge: Edge, gradient: Tensor) -> None:
+        assert self.info.task is not None
         norms = torch.linalg.vector_norm(self._by_row(gradient), dim=(0, 2), dtype=torch.float32)
+        if len(shape := self.shapes.get(edge, ())) > 2 and self.info.task.per_row_loss:
+            # Such a head's loss is a mean over tokens or pixels, beside which a wrong one would look nearly right.
+            labelled = gradient.reshape(shape).any(2 if len(shape) == 3 else 1).sum()
+            norms = norms * (labelled / shape[0]).clamp(min=1)
         if self.norms is None and gradient.ndim < 3:
             self.gradient = gradient
         self.norms = norms if self.norms is None else self.norms.hypot(norms.to(self.norms.device))
@@ -233,7 +241,7 @@ class Probe:
             if (gradient := gradients[index]) is None:
                 return None
             if own := any(each is owner for each in self.own_passes):
-                self.add_gradient(gradient)
+                self.add_gradient(edge, gradient)
             if self.weights is None:
                 return None
             factors: Any = self._row_weights(gradient.device)[:, None] if own else 1.0

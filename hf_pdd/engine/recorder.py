@@ -40,6 +40,11 @@ def new_probe(info: ModelInfo, inputs: Any, batch: Batch) -> Probe:
             f"The collator turned {rows} rows into {len(labels)}, as when it packs sequences, so PDD "
             "cannot tell which prediction is whose."
         )
+    if batch.lost:
+        raise Unsupported(
+            "The collator reorders or removes rows in a way that cannot be repeated, or also rewrites their labels, "
+            "so PDD cannot tell which prediction is whose. Shuffle in the sampler, and encode labels in the data set."
+        )
     mixed = labels is not None and batch.classes is not None and labels.numel() > rows
     return Probe(info, inputs, rows, labels, torch.tensor(batch.classes) if mixed else labels)
 
@@ -48,10 +53,10 @@ def check_first(probe: Probe, weighted: bool) -> None:
     """Refuse what PDD cannot follow, before the first optimizer step. Settle whether the outputs are logits."""
     if not probe.passes:
         raise probe.obstacle or Unsupported(
-            "PDD saw no logits in this training step. Call the `model` that the step is given, as `model(...)` "
-            f"and not `model.forward(...)`, on the batch's {probe.rows} rows (once for each copy, if you "
+            "PDD saw no logits in this training step. If the step is your own, call the `model` that it is given, as "
+            f"`model(...)` and not `model.forward(...)`, on the batch's {probe.rows} rows (once for each copy, if you "
             "repeat them). It must return logits that carry gradients: as a tensor, under the key 'logits', or "
-            "after the loss in a tuple."
+            "after the loss in a tuple. A library's step that does otherwise, such as DPO's, cannot be followed."
         )
     if weighted and probe.norms is None:
         raise Unsupported(
@@ -126,11 +131,11 @@ class Recorder:
         """The waiting values, on the host. This is also where the model's loss and labels are checked."""
         assert self.info.task is not None
         if self.info.loss_gap > 0:
-            raise ValueError(
-                "PDD's row weights cannot reach the model's own loss: it is not the task's usual cross-entropy, and "
+            self.on_misfit(
+                "row weights cannot reach the model's own loss. It is not the task's usual cross-entropy, and "
                 "autograd does not show it passing through the returned logits, as under torch.compile or "
                 "DataParallel. Return the logits that the loss uses, or compute the loss outside the model (in "
-                f"compute_loss_func), or use {UNWEIGHTED}."
+                f"compute_loss_func), or use {UNWEIGHTED}"
             )
         self._measure_waiting()
         entries, batches = self._entries, [entry.batch for entry in self._entries]

@@ -14,9 +14,10 @@ from torch.autograd.graph import GradientEdge
 
 from ..introspect import rows as row_facts
 from ..introspect.graph import nearest_module
+from ..rng import preserved_rng
 from ..tasks.base import Stats
 from .batches import Window
-from .loader import Batch, Fetcher, preserved_rng
+from .loader import Batch, Fetcher
 from .probe import ModelInfo
 from .processes import rank_and_count
 from .recorder import Recorder, new_probe
@@ -70,8 +71,9 @@ class Screener:
             raise ValueError("In evaluation mode the loss is not the one that is trained on.")
         if not heads:
             heads += sorted({nearest_module(called, edge) or "" for edge in graph.reached})
-        for gradient in torch.autograd.grad(loss, [GradientEdge(*edge) for edge in graph.reached]):
-            probe.add_gradient(gradient)
+        gradients = torch.autograd.grad(loss, [GradientEdge(*edge) for edge in graph.reached])
+        for edge, gradient in zip(graph.reached, gradients, strict=True):
+            probe.add_gradient(edge, gradient)
         recorder.add(probe, batch, loss, probe.difficulty())
 
 

@@ -97,13 +97,15 @@ class Stepper:
 
     @contextmanager
     def _or_unwatched(self) -> Iterator[None]:
-        """What the first batch shows that PDD cannot follow is trained as Trainer would train it."""
+        """What PDD cannot follow is trained as Trainer would train it. If it is the first batch, so is the run."""
         try:
             yield
         except Unsupported as error:
-            if self._checked or not self.state.config.may_train_all:
+            if not self.state.config.may_train_all:
                 raise
-            self.observed.blind, self.info.task, self._unwatched = str(error).removesuffix("."), NoClasses(0), True
+            self.observed.blind = str(error).removesuffix(".")
+            if not self._checked:
+                self.info.task, self._unwatched = NoClasses(0), True
 
     def before_backward(self, loss: Tensor) -> Tensor:
         """The loss to run the backward pass on."""

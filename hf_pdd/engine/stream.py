@@ -9,7 +9,8 @@ from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import DataLoader, Dataset
 
 from ..errors import Unsupported
-from .loader import WORKER_OPTIONS, preserved_rng, seed_all
+from ..rng import preserved_rng, seed_all
+from .loader import WORKER_OPTIONS
 from .processes import rank_and_count
 
 # Each takes some 40 bytes, in memory and in every checkpoint.

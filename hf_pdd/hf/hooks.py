@@ -93,7 +93,9 @@ class LoopHooks(Trainer):
                 raise
             if args.should_log:
                 log(f"PDD: every row is trained on, by Trainer's own loop. {error}")
-            self._pdd, self._pdd_run, self.pdd_history = None, None, History(settings=self.pdd_config.resolved())
+            self._pdd, self._pdd_run, self.pdd_history = None, None, History(settings={"rule": "none"}, finished=True)
+            if args.should_save:  # or an earlier run's history would pass for this one's
+                self.pdd_history.save(self._get_output_dir(trial))
             return theirs
         adapter.attempt.callback(engine.feeder.loader.close)
         if resume_from_checkpoint is not None:
@@ -120,8 +122,9 @@ class LoopHooks(Trainer):
         if isinstance(getattr(loader, "dataset", None), IterableDataset) and "epoch" in (
             args.eval_strategy,
             args.save_strategy,
+            args.logging_strategy,
         ):
-            raise Unsupported("PDD does not see where a stream's epochs end. Evaluate and save by steps.")
+            raise Unsupported("PDD does not see where a stream's epochs end. Evaluate, save and log by steps.")
         return Engine(
             self.model,
             loader,

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import default_collate
 from transformers.trainer_utils import RemoveColumnsCollator
 
+from ..rng import preserved_rng
 from .labels import filled, find_labels, label_key, label_sums, scalar_labels
 from .rows import copied
 
@@ -31,13 +32,15 @@ class Collator:
     collate: Callable[[Any], Any]
     keys: list[str]
     reorders: bool = False
+    lost: bool = False
+    """It has moved rows in a way that cannot be followed."""
 
     def __call__(self, items: list[Any]) -> tuple[Any, np.ndarray, list[int] | None]:
         """The batch; for each of its rows, the index in `items`; and its class before any mixing, if it had one."""
         # A data set may return None for a broken row, for its collator to leave out.
         order = np.flatnonzero([item is not None for item in items])
         present = [items[index] for index in order]
-        if not present:
+        if not present or self.lost:
             return self.collate(items), order, None
         scalars = scalar_labels(present, self.keys)
         before = [] if self._only_stacks else scalars or label_sums(find_labels(item, self.keys) for item in present)
@@ -87,7 +90,7 @@ class Collator:
             if before == after or (rewritten and (renamed or not scalar)):
                 return None
         # Collate again with indices for labels, and see where they end up. A collator that looks labels up may fail.
-        with suppress(LookupError, TypeError, ValueError):
+        with suppress(LookupError, TypeError, ValueError), preserved_rng():
             indices = find_labels(self.collate([self._relabelled(*pair) for pair in enumerate(items)]), self.keys)
             order = [int(index.max()) for index in indices]
             if not scalar and order == list(range(len(items))):
@@ -95,12 +98,8 @@ class Collator:
             if min(order) >= 0 and [before[index] for index in order] == after:
                 self.reorders = True
                 return order
-        if renamed or (same_size and self._inputs_in_order(items, batch)):
-            return None
-        raise ValueError(
-            "The collator reorders or removes rows in a way that cannot be repeated, or also rewrites their labels, "
-            "so PDD cannot tell which prediction is whose. Shuffle in the sampler, and encode labels in the data set."
-        )
+        self.lost = not (renamed or (same_size and self._inputs_in_order(items, batch)))
+        return None
 
     def _inputs_in_order(self, items: list[Any], batch: Any) -> bool:
         """Whether every input that the collator only stacks or pads is still in its row. There must be one."""

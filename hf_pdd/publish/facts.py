@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel, TrainingArguments
 
+from ..report.summary import shown_settings
 from . import loadable
 from .card import CardFacts
 from .folder import SETTINGS_NAME
@@ -108,8 +109,10 @@ def _results(state: Any, loads_best: bool) -> tuple[dict[str, float], int | None
 def _settings(trainer: Any) -> dict[str, Any]:
     args = trainer.args
     changed = [n for n in _SHOWN_IF_SET if getattr(args, n) not in (getattr(TrainingArguments, n, None), {})]
-    settings = {"rule": None, **trainer.pdd_history.settings}
+    settings = {"rule": None, **shown_settings(trainer.pdd_history)}
     settings |= {name: getattr(args, name) for name in (*_ALWAYS_SHOWN, *changed)}
+    if args.max_steps > 0:  # which overrides it
+        del settings["num_train_epochs"]
     settings["processes"] = args.world_size if args.world_size > 1 else None
     # Read from the optimizer, not the arguments: the user may have passed their own.
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)

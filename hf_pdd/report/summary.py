@@ -1,6 +1,7 @@
 """The numbers and phrases that the card and the report share."""
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,12 @@ from ..selection.history import History
 
 def rule_name(history: History) -> str:
     return str(history.settings.get("rule", "custom"))
+
+
+def shown_settings(history: History) -> dict[str, Any]:
+    """Those that are set and that apply. Without classes, no metric does."""
+    idle = "metric" if history and not any(history.class_sizes) else None
+    return {name: value for name, value in history.settings.items() if value is not None and name != idle}
 
 
 def score_name(history: History) -> str:

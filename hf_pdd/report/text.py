@@ -38,11 +38,12 @@ def _shown_rounds(history: History) -> list[int]:
 
 def describe(name: str, history: History, classes: int) -> str:
     """One run: its cost, its rounds, and the scores of its `classes` hardest classes."""
-    settings = ", ".join(f"{key}={value}" for key, value in history.settings.items() if value is not None)
+    settings = ", ".join(f"{key}={value}" for key, value in summary.shown_settings(history).items())
     title = f"{summary.one_line(name, 200)}{'' if history.finished else ' (unfinished)'}"
     head = f"{title}\n  {summary.one_line(settings, 400)}"
     if not history:
-        return f"{head}\n  No round has ended yet."
+        reason = "Trainer's own loop trained on every row" if history.finished else "No round has ended yet"
+        return f"{head}\n  {reason}."
     shown, order, score = _shown_rounds(history), history.hardest_first(), summary.score_name(history)
     records = [history[index] for index in shown]
     rounds = [

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional
-from toys import Net, Noisy, Spy, TaskNet, blobs, build, scripted, sizes, task_rows, trained
-from transformers import TrainerCallback, default_data_collator
+from toys import Net, Noisy, Spy, TaskNet, blobs, build, same_weights, scripted, sizes, task_rows, trained
+from transformers import Trainer, TrainerCallback, default_data_collator
 
 from hf_pdd import PDDConfig
 from hf_pdd.introspect.labels import label_digest
@@ -108,14 +108,15 @@ def test_a_sorting_collator_is_followed_whatever_the_labels_type(tmp_path, cast)
 
 
 @pytest.mark.parametrize("names", ["abc", [1, 2, 3]])
-def test_a_collator_that_sorts_and_encodes_is_refused(tmp_path, names):
+def test_a_collator_that_sorts_and_encodes_is_not_followed(tmp_path, names):
     def collate(rows):
         rows = sorted(rows, key=lambda row: row["x"][0])
         return default_data_collator([{**row, "labels": names.index(row["labels"])} for row in rows])
 
-    trainer = build(
-        tmp_path, data=[{**row, "labels": names[row["labels"]]} for row in blobs()], extra={"data_collator": collate}
-    )
+    rows = [{**row, "labels": names[row["labels"]]} for row in blobs()]
+    settings = {"data": rows, "extra": {"data_collator": collate}}
+    assert same_weights(trained(tmp_path, **settings), trained(tmp_path, cls=Trainer, **settings))
+    trainer = build(tmp_path, PDDConfig(budget=0.5), **settings)
     with pytest.raises(ValueError, match="encode labels in the data set"):
         trainer.train()
     assert trainer.state.global_step == 0

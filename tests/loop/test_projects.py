@@ -1,6 +1,8 @@
 """Other people's models, data, loaders and mistakes."""
 
 import copy
+import itertools
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -14,7 +16,8 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, Subset, Te
 from toys import Net, Spy, blobs, build, same_weights, scripted, sizes, trained
 from transformers import Trainer, default_data_collator
 
-from hf_pdd import PDDConfig, PDDTrainer, Selection
+from hf_pdd import History, PDDConfig, PDDTrainer, Selection
+from hf_pdd.report.text import describe
 
 NONE = PDDConfig(rule="none")
 LABELS = np.arange(120) % 3
@@ -381,7 +384,6 @@ def shuffling(rows):
 REFUSALS = {
     "strings.*class_encode_column": lambda: {"data": relabelled("abc".__getitem__)},
     "strings, such as": lambda: {"data": relabelled("abc".__getitem__, "label")},
-    "cannot be repeated": lambda: {"extra": {"data_collator": shuffling}},
     "one array with a score for each of the 3": lambda: {"config": PDDConfig(metric=lambda **_: 0.5)},
     "keywords `predictions` and `references`": lambda: {"config": PDDConfig(metric=lambda truth, guess: truth)},
     "task='token' does not fit": lambda: {"config": PDDConfig(task="token")},
@@ -414,6 +416,7 @@ UNFOLLOWED = {
     "reorders the batch": (Sorting, dict),
     "own way to iterate": (OwnIterable, dict),
     "packs sequences": (Trainer, packed),
+    "cannot be repeated": (Trainer, lambda: {"extra": {"data_collator": shuffling}}),
     "where a stream's epochs end": (
         Trainer,
         lambda: {"data": table().to_iterable_dataset(), "max_steps": 20, "save_strategy": "epoch"},
@@ -433,6 +436,27 @@ def test_what_cannot_be_followed_is_trained_as_trainer_would_unless_more_was_ask
         with pytest.raises(ValueError, match=reason):
             trainer.train()
         assert trainer.state.global_step == 0
+
+
+def test_a_run_that_is_left_to_trainer_says_so_in_its_card_and_its_report(tmp_path):
+    trained(tmp_path)
+    trainer = trained(tmp_path, data=table().to_iterable_dataset(), max_steps=20, logging_strategy="epoch")
+    trainer.create_model_card()
+    folder = Path(trainer.args.output_dir)
+    assert "could not act, so every row was trained on" in (folder / "README.md").read_text()
+    assert "Trainer's own loop trained on every row" in describe("run", History.load(folder), 5)
+
+
+def test_a_collator_that_starts_to_shuffle_ends_the_dropping(tmp_path, capsys):
+    batches = itertools.count()
+
+    def collate(rows):
+        return default_data_collator(rows) if next(batches) < 3 else shuffling(rows)
+
+    trainer = trained(tmp_path, extra={"data_collator": collate})
+    assert "cannot be repeated" in capsys.readouterr().out
+    assert trainer.state.global_step == trainer.state.max_steps
+    assert trainer.pdd_history.datapoints == trainer.pdd_history.full_datapoints
 
 
 def test_a_copied_training_loop_is_refused(tmp_path):

@@ -150,8 +150,11 @@ def test_weights_under_compile(tmp_path, compiled, case, fading, bf16):
     assert_weighted(tmp_path, row_losses, bf16, fading=fading, **settings(), **compiled)
 
 
-def test_an_unusual_compiled_loss_is_refused_before_any_step(tmp_path, compiled):
-    trainer = build(tmp_path, model=WeightedNet(), **compiled)
+def test_an_unusual_compiled_loss_is_trained_as_trainer_would_unless_more_was_asked(tmp_path, compiled, capsys):
+    ours = trained(tmp_path, model=WeightedNet(), **compiled)
+    assert "drops no row: row weights cannot reach" in capsys.readouterr().out
+    assert same_weights(ours, trained(tmp_path, cls=Trainer, model=WeightedNet(), **compiled))
+    trainer = build(tmp_path, PDDConfig(budget=0.5), model=WeightedNet(), **compiled)
     with pytest.raises(ValueError, match="compute the loss outside the model"):
         trainer.train()
     assert trainer.state.global_step == 0

@@ -42,7 +42,7 @@ def test_it_saves_learns_resumes_exactly_and_reports(tmp_path, capsys, name):
     main(["report", str(tmp_path)])
     for text in ((tmp_path / "README.md").read_text(), capsys.readouterr().out):
         assert f"{history.datapoints:,} datapoints" in text
-        assert ("ardest class" in text) == ("streamed" in name)
+        assert ("ardest class" in text) == ("metric" in text) == ("streamed" in name)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "streamed" not in name])
@@ -66,6 +66,26 @@ def test_the_screen_gathers_no_metrics_and_leaves_trls_logs_alone(tmp_path):
     assert trainer.pdd_history.screened and modes and all(modes) and not trainer._metrics["eval"]
 
 
+class TopicAndTags(torch.nn.Module):
+    """Sure of every topic, and of all its 16 tags. The first tag of each odd row is wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = torch.nn.Linear(2, 2)
+        self.head.weight.data = 9 * torch.eye(2)
+
+    def forward(self, guess, topic, tags):
+        topics, tagged = (self.head(functional.one_hot(ids, 2).float()) for ids in (topic, guess))
+        loss = functional.cross_entropy(topics, topic) + functional.cross_entropy(tagged.mT, tags)
+        return {"loss": loss, "topics": topics, "tagged": tagged}
+
+
+def test_one_wrong_tag_makes_a_row_with_two_heads_a_miss(tmp_path):
+    rows = [{"guess": [row % 2] + [0] * 15, "topic": 0, "tags": [0] * 16} for row in range(120)]
+    trainer = trained(tmp_path, model=TopicAndTags(), data=rows, label_names=["topic", "tags"], learning_rate=0)
+    assert (trainer._pdd_run.selector.tally.predictions < 0).tolist() == [False, True] * 60
+
+
 def test_open_ended_text_is_trainers_run(tmp_path, capsys):
     def text(rng):
         tokens = rng.integers(2, 16, 8).tolist()
@@ -74,7 +94,7 @@ def test_open_ended_text_is_trainers_run(tmp_path, capsys):
     ours, plain = (script(llama, lambda: drawn(text))(tmp_path, cls=cls) for cls in (PDDTrainer, Trainer))
     ours.train()
     assert (ours.pdd_history.datapoints, ours.pdd_history.screened) == (3 * ROWS, 0)
-    assert "too few rows wholly right" in capsys.readouterr().out
+    assert "too few rows right" in capsys.readouterr().out
     plain.train()
     assert final_loss(ours) == pytest.approx(final_loss(plain), rel=0.01)
 
