@@ -50,6 +50,8 @@ def trials(results: list[Result]) -> Iterator[Trial]:
     for workload in WORKLOADS:
         if (cost := our_cost(results, workload)) and cost < 1:  # otherwise the control is the full run
             later += seeds(workload, "control", budget=cost) + seeds(workload, "control", budget=cost, **HIGHER_RATE)
+    # Whether settings reach the saving that the defaults do not.
+    later += seeds("to_json", "default", threshold=0.3) + seeds("to_json", "default", budget=0.45)
     for workload in WITH_PEERS:
         for method in PEERS:
             for settings in LADDERS[method]:
