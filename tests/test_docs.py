@@ -37,7 +37,7 @@ def test_plain_loop_page():
 
 def test_tasks_page(capsys):
     run_page("docs/tasks.md")
-    assert capsys.readouterr().out.count("PDD round 6/6") == 3
+    assert capsys.readouterr().out.count("PDD round 6/6") == 4
 
 
 def test_custom_rules_page():
