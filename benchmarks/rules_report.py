@@ -24,7 +24,8 @@ KEY = """
 Scores are in percent. Differences are paired by seed, ± one standard error where there are several seeds.
 "Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
 divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
-jobs shared the machine. Runs took one thread, but for those that are timed below.
+jobs shared the machine, and count only the runs in the default rule's precision. Runs took one thread, but for those
+that are timed below. The processor above is that of the latest run: bf16 and fp32 runs had different ones.
 CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
@@ -40,6 +41,12 @@ def difference(runs: list[Result], others: list[Result], *splits: str) -> str:
 
 def mean(runs: list[Result], name: str) -> float:
     return fmean((run | run["test"] | {"cost": cost_of(run)})[name] for run in runs)
+
+
+def seconds(runs: list[Result], precision: str) -> str:
+    """Another precision means another processor, whose times cannot be compared."""
+    alike = [run for run in runs if run["precision"] == precision]
+    return f"{mean(alike, 'cpu_seconds'):.0f}" if alike else ""
 
 
 def label(method: str, settings: dict[str, float]) -> str:
@@ -59,7 +66,7 @@ def arms(results: list[Result], workload: str) -> dict[str, list[Result]]:
 
 def section(results: list[Result], workload: str) -> str:
     found, spec = arms(results, workload), WORKLOADS[workload]
-    full, ours = found[NAMES["full"]], found.get(NAMES["default"], [])
+    full, ours = found[NAMES["full"]], found[NAMES["default"]]
     extras = (
         {"Worst recall": ("worst_recall", 1), "Log loss": ("log_loss", 4)} if "log_loss" in full[0]["test"] else {}
     )
@@ -75,7 +82,7 @@ def section(results: list[Result], workload: str) -> str:
             *(f"{mean(runs, key):.{digits}f}" for key, digits in extras.values()),
             *(f"{mean(runs, key):,.0f}" for key in ("datapoints", "screened")),
             f"{mean(full, 'cost') / mean(runs, 'cost'):.2f}×",
-            f"{mean(runs, 'cpu_seconds'):.0f}",
+            seconds(runs, ours[0]["precision"]),
         ]
         for name, runs in found.items()
     ]
