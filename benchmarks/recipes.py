@@ -16,6 +16,7 @@ from hf_pdd.runner import Settings
 from hf_pdd.runner.compare import ARMS, control_of, cost_of, run_once, without_pdd
 from hf_pdd.runner.run import prepare
 
+from .hardware import FAST_BF16
 from .markdown import RESULTS, parser_for, write_page
 
 LOG = RESULTS / "recipes.jsonl"
@@ -30,7 +31,7 @@ class Case:
     """All that differs from the recipe's defaults."""
 
 
-_CPU = "--bf16 --channels_last"
+_CPU = "--bf16 --channels_last" if FAST_BF16 else "--channels_last"
 _SHORT = f"{_CPU} --num_train_epochs 4 --per_device_train_batch_size 128"
 CASES = {
     "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", "--protocol paper --threshold 0.85"),
@@ -49,7 +50,8 @@ def read_results() -> list[dict[str, Any]]:
 
 def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dict[str, Any]:
     """Run it, unless the results have it."""
-    key, case = {"case": name, "arm": arm, "seed": seed}, CASES[name]
+    case = CASES[name]
+    key = {"case": name, "flags": case.flags, "arm": arm, "seed": seed}
     if done := [result for result in read_results() if key.items() <= result.items()]:
         return done[0]
     recipe = import_module(f"hf_pdd.recipes.{case.recipe}").RECIPE
@@ -66,7 +68,7 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
     return result
 
 
-def section(name: str, results: list[dict[str, Any]]) -> str:
+def section(name: str, flags: str, results: list[dict[str, Any]]) -> str:
     rows = [
         [
             *(ARMS[run["arm"]], str(run["seed"]), f"{run['eval_accuracy']:.2%}", str(run.get("pdd_rounds", ""))),
@@ -76,7 +78,7 @@ def section(name: str, results: list[dict[str, Any]]) -> str:
     ]
     table = tables.table(["Run", "Seed", "Accuracy", "Rounds", "Datapoints", "Screened", "Seconds"], rows)
     case = CASES[name]
-    return f"## {name}\n\n`hf-pdd train {case.recipe} --dataset DATA/{case.folder} {case.flags}`\n\n{table}"
+    return f"## {name}\n\n`hf-pdd train {case.recipe} --dataset DATA/{case.folder} {flags}`\n\n{table}"
 
 
 def main() -> None:
@@ -93,12 +95,14 @@ def main() -> None:
         for seed in options.seeds:
             for arm in options.arms:
                 result_of(name, arm, seed, options.data, options.runs_dir)
-    by_case = {name: [result for result in read_results() if result["case"] == name] for name in CASES}
+    by_command: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for result in read_results():
+        by_command.setdefault((result["case"], result["flags"]), []).append(result)
     write_page(
         options.out,
         "The recipes on real data",
         "Accuracy is on the recipe's evaluation split. Seconds are rough, since other jobs shared the machine.",
-        *(section(name, results) for name, results in by_case.items() if results),
+        *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 
 
