@@ -1,6 +1,7 @@
 """All that there is to measure on a GPU, with no download: the CUDA tests, step times, the loader, and a real run.
 
-Without a GPU, or with --small, it runs tiny networks, which shows only that it works.
+Without a GPU, or with --small, it runs tiny networks, which shows only that it works. With --data, as for
+benchmarks.rules, it also times two fine-tunes of pretrained models.
 """
 
 import subprocess
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 from unittest import mock
 
@@ -23,9 +24,13 @@ from sklearn.datasets import load_digits
 from hf_pdd import PDDConfig, PDDTrainer
 from hf_pdd.engine.screen import Screener
 from hf_pdd.report import tables
+from hf_pdd.selection.history import total_cost
 
+from . import trial
+from .hardware import GPU
 from .markdown import parser_for, write_page
-from .recipe_speed import GPU, imagenet_table
+from .recipe_speed import imagenet_table
+from .workloads import WORKLOADS
 
 CUDA_TESTS = ["tests/loop/test_processes.py", "tests/loop/test_weights.py", "-k", "cuda"]
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
@@ -143,6 +148,34 @@ def real_run(small: bool, folder: str) -> str:
     )
 
 
+def fine_tune(workload: str, root: Path, seeds: tuple[int, ...] = (0, 1)) -> list[list[str]]:
+    def run(method: str, seed: int, **settings: float) -> dict[str, Any]:
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return trial.run(trial.Trial(workload, method, seed, settings), root)
+
+    def cost(results: list[dict[str, Any]]) -> float:
+        return fmean(total_cost(result["datapoints"], result["screened"]) for result in results)
+
+    run("control", 0, budget=0.05)  # warm-up
+    full, ours = zip(*((run("full", seed), run("default", seed)) for seed in seeds), strict=True)
+    control = [run("control", seed, budget=cost(ours) / cost(full)) for seed in seeds]
+    return [
+        [
+            *(WORKLOADS[workload].title, name),
+            *(f"{fmean(result[split]['score'] for result in results):.2f}" for split in ("validation", "test")),
+            ", ".join(f"{result['wall_seconds']:.1f}" for result in results),
+            f"{cost(results) / cost(full):.0%}",
+        ]
+        for name, results in {"Trainer": full, "PDDTrainer": ours, "Control": control}.items()
+    ]
+
+
+def fine_tunes(root: Path) -> str:
+    header = ["Workload", "Run", "Validation", "Test", "Seconds", "Of a full run"]
+    table = tables.table(header, [row for name in ("sst2_once", "eurosat") for row in fine_tune(name, root)])
+    return f"## Fine-tunes\n\nAccuracy is the mean of two seeds.\n\n{table}"
+
+
 def cuda_tests() -> str:
     command = [sys.executable, "-m", "pytest", "-q", *CUDA_TESTS]
     return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True).stdout.splitlines()[
@@ -153,6 +186,7 @@ def cuda_tests() -> str:
 def main(argv: list[str] | None = None) -> None:
     parser = parser_for(__doc__, "gpu" if GPU else "gpu_on_a_cpu")
     parser.add_argument("--small", action="store_true", default=not GPU)
+    parser.add_argument("--data", type=Path)
     options = parser.parse_args(argv)
     small = options.small
     batch, steps = (4, 8) if small else (64, 40)
@@ -166,6 +200,7 @@ def main(argv: list[str] | None = None) -> None:
             tables.table(["Network", "A step of Trainer", "A screen", "An idle step"], times),
             f"## The ImageNet loader\n\n{imagenet_table(Path(folder), *((2, 4) if small else (256, 100)))}",
             f"## A real run\n\nA small ViT on scikit-learn's digits; one seed.\n\n{real_run(small, folder)}",
+            *([fine_tunes(options.data)] if options.data else []),
         )
 
 

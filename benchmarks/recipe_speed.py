@@ -24,11 +24,10 @@ from hf_pdd.runner.workload import Workload
 from hf_pdd.vision.batches import Batch, BatchedImages
 
 from . import usual
-from .hardware import FAST_BF16
+from .hardware import FAST_BF16, GPU
 from .markdown import parser_for, write_page
 from .photos import write_photos
 
-GPU = torch.cuda.is_available()
 QUIET = {"eval_strategy": "no", "save_strategy": "no", "overwrite_output_dir": True}
 
 

@@ -16,7 +16,7 @@ from hf_pdd.runner import Settings
 from hf_pdd.runner.compare import ARMS, control_of, cost_of, run_once, without_pdd
 from hf_pdd.runner.run import prepare
 
-from .hardware import FAST_BF16
+from .hardware import FAST_BF16, GPU, device_name
 from .markdown import RESULTS, parser_for, write_page
 
 LOG = RESULTS / "recipes.jsonl"
@@ -31,16 +31,20 @@ class Case:
     """All that differs from the recipe's defaults."""
 
 
-_CPU = "--bf16 --channels_last" if FAST_BF16 else "--channels_last"
-_SHORT = f"{_CPU} --num_train_epochs 4 --per_device_train_batch_size 128"
+def _on_a_cpu(flags: str = "") -> str:
+    """A GPU runs the defaults, and a CPU as much of them as fits."""
+    return "" if GPU else f"{'--bf16 ' * FAST_BF16}--channels_last {flags}".strip()
+
+
+_SHORT = _on_a_cpu("--num_train_epochs 4 --per_device_train_batch_size 128")
+_SMALL = "--model resnet10t --image_size 32 --mixup 0.2 --num_train_epochs 40"
 CASES = {
     "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", "--protocol paper --threshold 0.85"),
     "paper_cifar10": Case("cifar10", "cifar10_png", "--protocol paper --threshold 0.85"),
     "cifar10": Case("cifar10", "cifar10_png", _SHORT),
-    "cifar10_at_32": Case("cifar10", "cifar10_png", f"{_SHORT} --image_size 32 --shift 4"),
     "fashion_mnist": Case("fashion_mnist", "fashion_mnist", _SHORT),
-    "eurosat": Case("image_classification", "eurosat", f"{_CPU} --image_size 64 --num_train_epochs 5"),
-    "imagenet_regime": Case("imagenet", "cifar100", f"{_CPU} --model resnet10t --image_size 32 --mixup 0.2"),
+    "eurosat": Case("image_classification", "eurosat", _on_a_cpu("--image_size 64 --num_train_epochs 5")),
+    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} {_on_a_cpu()}".strip()),
 }
 
 
@@ -62,7 +66,7 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
         full, ours = (result_of(name, other, seed, data, runs_dir) for other in ("full", "pdd"))
         settings = control_of(settings, full, cost_of(ours))
     results = run_once(settings, prepare(settings), plain=arm != "pdd")
-    result = key | {name: results[name] for name in KEPT if name in results}
+    result = key | {"device": device_name()} | {name: results[name] for name in KEPT if name in results}
     with LOG.open("a") as log:
         log.write(json.dumps(result) + "\n")
     return result
@@ -73,12 +77,14 @@ def section(name: str, flags: str, results: list[dict[str, Any]]) -> str:
         [
             *(ARMS[run["arm"]], str(run["seed"]), f"{run['eval_accuracy']:.2%}", str(run.get("pdd_rounds", ""))),
             *(f"{run.get(key, 0):,.0f}" for key in ("datapoints", "pdd_screened", "train_runtime")),
+            run["device"],
         ]
         for run in sorted(results, key=lambda run: (run["seed"], list(ARMS).index(run["arm"])))
     ]
-    table = tables.table(["Run", "Seed", "Accuracy", "Rounds", "Datapoints", "Screened", "Seconds"], rows)
+    table = tables.table(["Run", "Seed", "Accuracy", "Rounds", "Datapoints", "Screened", "Seconds", "Device"], rows)
     case = CASES[name]
-    return f"## {name}\n\n`hf-pdd train {case.recipe} --dataset DATA/{case.folder} {flags}`\n\n{table}"
+    command = f"hf-pdd train {case.recipe} --dataset DATA/{case.folder} {flags}".strip()
+    return f"## {name}\n\n`{command}`\n\n{table}"
 
 
 def main() -> None:

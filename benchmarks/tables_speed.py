@@ -18,7 +18,7 @@ from .markdown import parser_for, write_page
 from .workload import MINILM
 
 FIRST_STEP = """
-import os, resource, sys
+import os, resource, sys, time
 from pathlib import Path
 from hf_pdd.recipes.text_classification import RECIPE
 from hf_pdd.runner import Run, Settings
@@ -26,7 +26,8 @@ from transformers import TrainerCallback
 run = Run(Settings.from_argv(RECIPE, sys.argv[1:]))
 class Stop(TrainerCallback):
     def on_step_begin(self, args, *_, **__):
-        Path(args.output_dir + ".peak").write_text(str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        Path(args.output_dir + ".start").write_text(f"{time.time()} {peak / 2**20}")
     def on_step_end(self, *_, **__):
         os._exit(0)
 run.trainer.add_callback(Stop)
@@ -61,10 +62,12 @@ def main() -> None:
         for rows in (10_000, 100_000, 1_000_000):
             table = pd.read_csv(banking / "train.csv").sample(rows, replace=True, random_state=0, ignore_index=True)
             table.assign(text=table["text"] + " " + table.index.astype(str)).to_csv(file, index=False)
+            launched = time.time()
             seconds, memory = timed("-c", FIRST_STEP, *flags, Path(name, str(rows)))
-            before = int(Path(name, f"{rows}.peak").read_text()) / 2**20
+            began, before = map(float, Path(name, f"{rows}.start").read_text().split())
             size = file.stat().st_size / 1e6
-            starts.append([f"{rows:,}", f"{size:.0f}", f"{seconds:.1f}", f"{before:.2f}", f"{memory:.2f}"])
+            times = f"{began - launched:.1f}", f"{seconds:.1f}"
+            starts.append([f"{rows:,}", f"{size:.0f}", *times, f"{before:.2f}", f"{memory:.2f}"])
         table[:5000].to_csv(file, index=False)
         timed(
             "-m", "hf_pdd.cli", "train", "text_classification", *flags, run, "--max_steps", 1, "--max_eval_samples", 8
@@ -76,7 +79,9 @@ def main() -> None:
         "Large tables, and predicting",
         "Banking77's rows, drawn again and numbered, with MiniLM-L6. Times are of a whole process. "
         "The first step holds the longest rows, in fp32.",
-        tables.table(["Rows", "MB", "Seconds to the first step's end", "Peak GiB by its start", "By its end"], starts),
+        tables.table(
+            ["Rows", "MB", "Seconds to the first step", "To its end", "Peak GiB by its start", "By its end"], starts
+        ),
         f"Banking77's 3,080 test rows take {ours:.1f} s with `hf-pdd predict`, and {theirs:.1f} s with `pipeline`, "
         "both in batches of 64.",
     )
