@@ -65,6 +65,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
             "tags": [*_as_list(options.get("tags")), *(getattr(inner, "model_tags", None) or []), "pdd"],
         },
         loaders=loaders,
+        prompt_end=options.get("prompt_end"),
         auto_class=f"AutoModel{head or ''}",
         num_labels=getattr(getattr(inner, "config", None), "num_labels", None) if head else None,
         dataset=_dataset_name(_as_list(options.get("dataset")) or dataset_ids, trainer.train_dataset),

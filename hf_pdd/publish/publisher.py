@@ -78,7 +78,7 @@ class Publisher:
     def write_card(self, theirs: Callable[..., Any] | None, *args: Any, **kwargs: Any) -> None:
         """`theirs` is another base class's `create_model_card`, whose card is then extended."""
         folder = Path(self.trainer.args.output_dir)
-        added = {name: kwargs.pop(name, None) for name in ("command", "class_scores")}
+        added = {name: kwargs.pop(name, None) for name in ("command", "class_scores", "prompt_end")}
         stock = inspect.signature(Trainer.create_model_card)
         ours = {name: value for name, value in kwargs.items() if not theirs or name in stock.parameters}
         given = stock.bind(None, *args, **ours).arguments | added

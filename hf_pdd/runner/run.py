@@ -18,7 +18,7 @@ from ..suggest import did_you_mean
 from ..trainer import PDDTrainer
 from . import answers, output, ownership
 from .audio import prepare_audio
-from .completions import prepare_completions
+from .completions import SEPARATOR, prepare_completions
 from .console import tidy_console
 from .images import prepare_images
 from .lora import with_lora
@@ -183,6 +183,7 @@ class Run:
             "dataset_tags": hub_id(dataset),
             "finetuned_from": self.workload.finetuned_from,
             "tasks": self.workload.task,
+            "prompt_end": SEPARATOR if isinstance(self.settings.options, CompletionOptions) else None,
             "command": self.settings.command(),
         }
         if args.should_save:

@@ -156,9 +156,10 @@ def test_completions(more):
     answers = sheet("out/predictions.csv")
     assert results["eval_accuracy"] == 1 and answers["label"].equals(answers["prediction"])
     assert predicted("rows.csv")["prediction"].tolist() == [answer for _, answer in rows]
-    assert pipeline("text-generation", "out")("a c\n", do_sample=False, max_new_tokens=4)[0][
-        "generated_text"
-    ].endswith("n f")
+    snippet, names = Path("out/README.md").read_text().split("```python")[1].partition("```")[0], {}
+    assert '"Your prompt" + "\\n"' in snippet
+    exec(snippet.replace("YOUR_NAME/out", "out").replace("Your prompt", "a c"), names)
+    assert names["answer"][0]["generated_text"].strip() == "n f"
 
 
 def two_columns():
