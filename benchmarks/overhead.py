@@ -6,7 +6,7 @@ DATA is as for benchmarks.rules.
 import tempfile
 import time
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import quantiles
 from typing import Any
 from unittest import mock
 
@@ -63,8 +63,8 @@ class Stopwatch(transformers.TrainerCallback):
         self.times.append(time.perf_counter())
 
 
-def train(workload: str, method: str, root: Path, **overrides: Any) -> float:
-    """Seconds a step."""
+def train(workload: str, method: str, root: Path, **overrides: Any) -> np.ndarray:
+    """Each step's seconds."""
     with tempfile.TemporaryDirectory() as folder:
         trainer, watch = (
             trial.build(Trial(workload, method, 0, {"threshold": 1}), root, folder, **overrides),
@@ -72,7 +72,7 @@ def train(workload: str, method: str, root: Path, **overrides: Any) -> float:
         )
         trainer.add_callback(watch)
         trainer.train()
-    return (watch.times[-1] - watch.times[0]) / (len(watch.times) - 1)
+    return np.diff(watch.times)
 
 
 def waits_per_step(workload: str, method: str, root: Path) -> float:
@@ -103,13 +103,15 @@ def nothing_dropped(workload: str, root: Path, repeats: int) -> list[str]:
     pairs = [
         [train(workload, m, root, max_steps=STEPS[workload]) for m in ("full", "default")] for _ in range(repeats)
     ]
-    plain, observed = (1000 * median(times) for times in zip(*pairs, strict=True))
-    low, added, high = quantiles(second / first - 1 for first, second in pairs)
+    # Each repeat has the same batches, and a busy host can only add to a step's time.
+    plain, observed = 1000 * np.min(pairs, axis=0).mean(axis=1)
+    low, added, high = quantiles(second.sum() / first.sum() - 1 for first, second in pairs)
     waits = waits_per_step(workload, "default", root) - waits_per_step(workload, "full", root)
     return [
         WORKLOADS[workload].title,
         f"{plain:.2f}",
         f"{observed:.2f}",
+        f"{observed / plain - 1:+.1%}",
         f"{added:+.1%} ({low:+.1%} to {high:+.1%})",
         f"{waits:g}",
     ]
@@ -147,7 +149,8 @@ def main() -> None:
         "Workload",
         "Trainer, ms a step",
         "PDDTrainer, ms a step",
-        "Added (quartiles)",
+        "Added",
+        "Median of the pairs (quartiles)",
         "Device waits added a step",
     ]
     with mock.patch.dict(WORKLOADS, stock=STOCK, many=MANY):
@@ -158,8 +161,9 @@ def main() -> None:
         options.out,
         "Wall-clock overhead",
         f"## An idle step\n\n{idle_step()}",
-        "## Nothing to drop\n\nThe default rule with `threshold=1`, which measures every row and keeps it. Medians of "
-        f"{options.repeats} pairs of short runs. The device is waited for once a window.\n\n{steps}",
+        "## Nothing to drop\n\nThe default rule with `threshold=1`, which measures every row and keeps it. There are "
+        f"{options.repeats} pairs of short runs, and each step counts with its fastest time. "
+        f"The device is waited for once a window.\n\n{steps}",
     )
 
 
