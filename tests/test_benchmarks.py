@@ -2,7 +2,6 @@
 
 import re
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +14,7 @@ from hf_pdd import PDDConfig
 
 
 def test_the_gpu_benchmark_has_a_small_form(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "__spec__", SimpleNamespace(name="benchmarks.gpu"), raising=False)
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", gpu.__spec__, raising=False)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     gpu.main(["--small", "--out", str(tmp_path / "page.md")])
     AcceleratorState._reset_state(reset_partial_state=True)
