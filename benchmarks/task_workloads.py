@@ -252,7 +252,7 @@ def _gsm8k(root: Path) -> Data:
     return Data(*splits, model, keywords=keywords, judge=losses, trainer=SFTTrainer, arguments=SFTConfig)
 
 
-_TRL = {"gradient_checkpointing": False}
+_TRL = {"activation_checkpointing": False}
 
 TASK_WORKLOADS = {
     "regression": Workload("STS-B (regression)", _stsb, 3, 2e-4, 32, "Pearson's r", arguments=BY_LENGTH),

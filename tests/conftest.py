@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_HUB_DISABLE_XET"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or each worker of each test would import the libraries again.
+multiprocessing.set_forkserver_preload(["hf_pdd.trainer", "pytest"])
 
 
 @pytest.fixture(autouse=True)

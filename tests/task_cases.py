@@ -115,7 +115,7 @@ def trl_script(trainer, trl_config, model, row):
         given = vars(arguments(folder, **USUAL | settings))
         names = [*USUAL, *settings, "save_strategy", "disable_tqdm", "use_cpu", "per_device_train_batch_size"]
         args = trl_config(
-            str(folder), bf16=False, gradient_checkpointing=False, **{name: given[name] for name in names}
+            str(folder), bf16=False, activation_checkpointing=False, **{name: given[name] for name in names}
         )
         both = type("Both", (PDDTrainer, trainer), {}) if cls is PDDTrainer else trainer
         rows = datasets.Dataset.from_list(drawn(row))

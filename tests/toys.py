@@ -235,7 +235,7 @@ def task_rows(task, rows=60, spread=0.4):
     for row in range(rows):
         if task == "multi_label":
             labels = (rng.random(3) < 0.3).astype(np.float32)
-            points = 2 * np.append(labels, 0)
+            points = 2 * np.concatenate([labels, [0]])
         else:
             labels = rng.choice(3, {"token": (6,), "segmentation": (3, 3)}[task], p=[0.8, 0.15, 0.05])
             points = 2 * np.eye(4)[labels]

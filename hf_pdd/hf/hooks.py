@@ -23,7 +23,6 @@ from . import resume
 from .loss import ScreeningLoss, obstacle_to_screening
 from .reporting import Reporting
 from .steps import Steps
-from .upstream import allow_numbered_cpu
 
 
 class Adapter:
@@ -99,7 +98,6 @@ class LoopHooks(Trainer):
             return theirs
         adapter.attempt.callback(engine.feeder.loader.close)
         if resume_from_checkpoint is not None:
-            allow_numbered_cpu()
             adapter.rescaled = resume.take_up(engine, Path(resume_from_checkpoint), self.state)
             if adapter.rescaled:
                 self.state.compute_steps(args, max_steps)

@@ -1,9 +1,7 @@
-"""Checking that Trainer still has the private hooks that PDD stands on, and one workaround."""
+"""Checking that Trainer still has the private hooks that PDD stands on."""
 
 import inspect
-from functools import cache
 
-import torch
 import transformers
 
 _HOOKS = {
@@ -33,9 +31,3 @@ def check_hooks(trainer_class: type) -> None:
                 f"{owner.__name__} has a training loop of its own (_inner_training_loop), which would skip PDD. "
                 "Call super() there, or move its changes into training_step or a callback."
             )
-
-
-@cache
-def allow_numbered_cpu() -> None:
-    """transformers 5.17 loads the optimizer of several CPU processes onto "cpu:0", a place unknown to torch.load."""
-    torch.serialization.register_package(19, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)

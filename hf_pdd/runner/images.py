@@ -18,6 +18,7 @@ from ..vision.encoded import EncodedImages
 from ..vision.mixin import ImageBatchMixin
 from ..vision.models import ImageModel, find_model
 from ..vision.views import AutoAugmented, RandomCrop, View
+from ..workers import spare_cores
 from .options import ImageOptions
 from .scoring import Scoring
 from .workload import Workload
@@ -81,7 +82,7 @@ def _load(
     check_depth(train_files)
     if options.cache_size:
         cache_dir = Path(options.cache_dir).expanduser() if options.cache_dir else None
-        train_files = resized_copy(train_files, options.cache_size, cache_dir, _cores() - 1)
+        train_files = resized_copy(train_files, options.cache_size, cache_dir, spare_cores())
     train = EncodedImages(train_files, torch.tensor(splits.train.labels), view)
     evaluation = EncodedImages(eval_files, torch.tensor(splits.eval.labels), model.view)
 
@@ -101,10 +102,5 @@ def _describe_synsets(names: list[str]) -> list[str]:
     return distinct([words.get(name, name) for name in names])
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def loader_workers() -> int:
-    """Each process gets its share of the cores, less one for itself."""
-    return min(max(_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")) - 1, 0), 16)
+    return min(spare_cores(int(os.environ.get("LOCAL_WORLD_SIZE", "1"))), 16)

@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 
 from ..config import PDDConfig
 from ..suggest import did_you_mean
+from ..workers import START_METHOD
 from .flags import FlagParser
 from .recipe import Recipe
 
@@ -104,7 +105,11 @@ class Settings:
         """Fit the settings to this machine. `fallbacks` fill what neither the recipe nor the user has set."""
         values = dict(fallbacks) | self._values_of(TrainingArguments)
         values.setdefault("use_cpu", not torch.accelerator.is_available())
-        values.setdefault("dataloader_persistent_workers", values.get("dataloader_num_workers", 0) > 0)
+        if values.get("dataloader_num_workers"):
+            values = {
+                "dataloader_persistent_workers": True,
+                "dataloader_multiprocessing_context": START_METHOD,
+            } | values
         launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         if values["use_cpu"]:
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:

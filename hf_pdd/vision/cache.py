@@ -7,13 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow as pa
-import torch.utils.data
 from datasets import Dataset, concatenate_datasets
 from filelock import FileLock
 from PIL import Image
+from torch.utils.data import DataLoader
+from torch.utils.data import Dataset as TorchDataset
 from tqdm.auto import tqdm
 
 from ..data.store import FILE_TYPE, default_cache_dir, write_table
+from ..workers import START_METHOD
 from .decode import ImageFile, decode_image, read_bytes
 from .encoded import read_files
 
@@ -36,14 +38,15 @@ def resized_copy(files: Dataset, size: int, cache_dir: Path | None = None, worke
     with FileLock(folder / "lock"):
         if missing := [(path, rows) for path, rows in shards.items() if not path.exists()]:
             writer = _ShardWriter(files.with_format("arrow"), missing, size)
+            context = START_METHOD if workers else None
             done = len(files) - sum(len(rows) for _, rows in missing)
             with tqdm(desc=f"Resizing into {folder}", total=len(files), initial=done, unit="image") as bar:
-                for count in torch.utils.data.DataLoader(writer, batch_size=None, num_workers=workers):
+                for count in DataLoader(writer, None, num_workers=workers, multiprocessing_context=context):
                     bar.update(count)
     return concatenate_datasets([Dataset.from_file(str(path)) for path in shards])
 
 
-class _ShardWriter(torch.utils.data.Dataset[int]):
+class _ShardWriter(TorchDataset[int]):
     """Writes a shard for each item, so that a `DataLoader` spreads the work."""
 
     def __init__(self, files: Dataset, shards: list[tuple[Path, range]], size: int) -> None:

@@ -111,11 +111,15 @@ def table():
     return datasets.Dataset.from_list(blobs())
 
 
+def to_tensors(rows):
+    return {"x": torch.tensor(rows["x"]), "labels": rows["labels"]}
+
+
 DATA = {
     "select": lambda: table().select(range(119, 20, -1)),
     "shuffle": lambda: table().shuffle(seed=1),
     "concatenate": lambda: datasets.concatenate_datasets([table().select(range(60, 120)), table().select(range(60))]),
-    "transform": lambda: table().with_transform(lambda rows: {"x": torch.tensor(rows["x"]), "labels": rows["labels"]}),
+    "transform": lambda: table().with_transform(to_tensors),
     "torch format": lambda: table().with_format("torch"),
     "label": lambda: table().rename_column("labels", "label"),
     "subset": lambda: Subset(table(), range(119, 0, -2)),

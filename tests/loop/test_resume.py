@@ -239,7 +239,6 @@ def train_until_done(folder, began=None):
 
 def test_twenty_kills_lead_to_the_unbroken_runs_weights(tmp_path):
     context, chance = multiprocessing.get_context("forkserver"), random.Random(0)
-    context.set_forkserver_preload(["hf_pdd.trainer", "pytest"])
     for _ in range(20):
         began = context.Semaphore(0)
         process = context.Process(target=train_until_done, args=(tmp_path / "killed", began))

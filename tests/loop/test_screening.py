@@ -71,22 +71,25 @@ def test_no_screening(tmp_path, config, model, spread):
     assert (history.datapoints, history.screened) == (1600, 0)
 
 
+class Counting(Noisy):
+    def __init__(self, rows):
+        super().__init__(rows)
+        self.counts = torch.zeros(len(rows)).share_memory_()
+
+    def __getitem__(self, row):
+        self.counts[row] += 1
+        return super().__getitem__(row)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_row_is_fetched_once_and_trained_on_as_it_was_screened(tmp_path, workers):
-    counts = torch.zeros(3000).share_memory_()
-
-    class Counting(Noisy):
-        def __getitem__(self, row):
-            counts[row] += 1
-            return super().__getitem__(row)
-
-    seen = passes(model := Net())
-    trained(tmp_path, SCREEN, model=model, data=Counting(DATA), num_train_epochs=1, dataloader_num_workers=workers)
+    data, seen = Counting(DATA), passes(model := Net())
+    trained(tmp_path, SCREEN, model=model, data=data, num_train_epochs=1, dataloader_num_workers=workers)
     screened = {int(row[4]): row for row in torch.cat(seen[False])}
     both = [torch.equal(row, screened[int(row[4])]) for row in torch.cat(seen[True]) if int(row[4]) in screened]
     assert 100 < len(both) < len(screened)
     assert all(both)
-    assert set(counts.tolist()) == {1}
+    assert set(data.counts.tolist()) == {1}
 
 
 class Meter:

@@ -63,7 +63,7 @@ def test_a_text_run_leaves_its_answers(capsys, caplog):
     pair = answers["label"], answers["prediction"]
     assert results["eval_macro_f1"] == pytest.approx(metrics.f1_score(*pair, average="macro")) != 1
     scores = pd.read_csv("out/class_scores.csv").set_index("class").sort_index()
-    np.testing.assert_allclose(scores.T, metrics.precision_recall_fscore_support(*pair), atol=1e-4)
+    np.testing.assert_allclose(scores.T, metrics.precision_recall_fscore_support(*pair, average=None), atol=1e-4)
 
     sent = run_files(Path("out"))
     assert "figures/confusion.png" in sent and not [name for name in sent if name.endswith(".csv")]

@@ -1,5 +1,7 @@
 """Every recipe, end to end, and what it saves."""
 
+import subprocess
+import sys
 from importlib import import_module
 
 import numpy as np
@@ -178,7 +180,7 @@ def test_scores_stay_meaningful_under_mixup_and_cutmix(photos):
 
 def test_workers_crop_from_the_cache(photos, tmp_path):
     sizes = "--image_size", 96, "--cache_size", 24, "--cache_dir", tmp_path / "small"
-    workers = "--dataloader_num_workers", 1, "--dataloader_multiprocessing_context", "fork"
+    workers = "--dataloader_num_workers", 1
     run = image_run(imagenet.RECIPE, "--dataset", photos, "--num_train_epochs", 3, "--rule", "none", *sizes, *workers)
     seen = watch_inputs(run)
     (photos / "train").rename(photos / "gone")
@@ -187,6 +189,24 @@ def test_workers_crop_from_the_cache(photos, tmp_path):
 
     assert results["skipped_images"] == 0
     assert [batch.shape[-1] for batch in seen] == [96] * 18
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
+def test_a_script_with_workers_needs_no_main_guard(photos, tmp_path):
+    argv = [*TINY, "--dataset", photos, "--output_dir", "out", "--image_size", 32, "--num_train_epochs", 1]
+    argv += ["--dataloader_num_workers", 1, "--cache_size", 24, "--cache_dir", tmp_path / "small"]
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from hf_pdd.recipes import imagenet\n"
+        "from hf_pdd.runner import train\n"
+        "print('The script runs.', flush=True)\n"
+        f"train(imagenet.RECIPE, {list(map(str, argv))})\n"
+    )
+
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
+
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("The script runs.") == 1
 
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])

@@ -49,7 +49,9 @@ def play(rule, labels, right, rounds):
 def test_scores_are_scikit_learns(seed, rows, classes):
     labels, predictions = np.random.default_rng(seed).integers(classes, size=(2, rows))
     counts = LabelTally(labels, predictions, predictions).counts(np.ones(rows, bool), classes)
-    expected = precision_recall_fscore_support(labels, predictions, labels=range(classes), zero_division=0)
+    expected = precision_recall_fscore_support(
+        labels, predictions, labels=range(classes), average=None, zero_division=0
+    )
     for metric, values in zip(["precision", "recall", "f1"], expected, strict=False):
         assert class_scores(counts, metric) == pytest.approx(values)
 
