@@ -18,7 +18,7 @@ def is_saved(checkpoint: Path) -> bool:
     """Trainer writes its own state last, so a save has ended once that file reads."""
     try:
         json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return False
     return True
 
@@ -30,7 +30,7 @@ def is_whole(checkpoint: Path) -> bool:
             return is_saved(checkpoint) and state.testzip() is None
     except FileNotFoundError:
         return is_saved(checkpoint)
-    except (zipfile.BadZipFile, OSError):
+    except zipfile.BadZipFile, OSError:
         return False
 
 

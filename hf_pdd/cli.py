@@ -1,4 +1,4 @@
-"""The `hf-pdd` command. Each subcommand imports what it needs, so that the light ones start fast."""
+"""The `hf-pdd` command. Its imports are lazy, so that the light subcommands start fast."""
 
 import argparse
 import pkgutil
@@ -6,6 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+
+lazy from .publish.upload import push_run
+lazy from .report import COMPARISON_NAME, FIGURES_DIR, figures, summary
+lazy from .report import text as report
+lazy from .runner import commands
+lazy from .runner.predict import predict
 
 _RECIPE_COMMANDS = {"train": "train a recipe", "compare": "train a recipe with and without PDD"}
 _THRESHOLDS = [0.7, 0.8, 0.85, 0.9, 0.95, 0.99]
@@ -28,11 +34,11 @@ def _number(kind: type, low: float, high: float = float("inf")) -> Callable[[str
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hf-pdd", description="Progressive Data Dropout.", allow_abbrev=False)
-    commands = parser.add_subparsers(dest="command", required=True)
+    subparsers = parser.add_subparsers(dest="command", required=True)
 
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
         description = f"{purpose[0].upper()}{purpose[1:]}."
-        return commands.add_parser(name, help=purpose, description=description, allow_abbrev=False)
+        return subparsers.add_parser(name, help=purpose, description=description, allow_abbrev=False)
 
     recipes = _recipe_names()
     for name, purpose in _RECIPE_COMMANDS.items():
@@ -74,9 +80,6 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from .report import COMPARISON_NAME, FIGURES_DIR, summary
-    from .report import text as report
-
     if len(args.run_dirs) == 1 and (comparison := Path(args.run_dirs[0], COMPARISON_NAME)).is_file():
         print(comparison.read_text(encoding="utf-8"))
         args.run_dirs = sorted(map(str, comparison.parent.glob("pdd-*")))
@@ -98,8 +101,6 @@ def _report(args: argparse.Namespace) -> None:
     if args.no_figures or not started:
         return
 
-    from .report import figures
-
     written = []
     for place, (name, history) in enumerate(started.items(), 1):
         folder = args.figures_dir or Path(name, FIGURES_DIR)
@@ -113,8 +114,6 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _push(args: argparse.Namespace) -> None:
-    from .publish.upload import push_run
-
     try:
         print(push_run(args.run_dir, args.repo, args.private, args.revision, None).commit_url)
     except Exception as error:  # the client's errors have no common base class
@@ -128,13 +127,10 @@ def _fail(error: Exception) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     args = _parser().parse_args(argv)
     if args.command in _RECIPE_COMMANDS:
-        run = getattr(import_module("hf_pdd.runner.commands"), args.command)
+        run = getattr(commands, args.command)
         run(import_module(f"hf_pdd.recipes.{args.recipe}").RECIPE, args.flags)
     elif args.command == "predict":
-        from .runner.commands import command_line
-        from .runner.predict import predict
-
-        with command_line():
+        with commands.command_line():
             predict(**{name: value for name, value in vars(args).items() if name != "command"})
     elif args.command == "push":
         _push(args)

@@ -52,7 +52,7 @@ class PDDConfig:
     screen: bool | None = _setting("Give rows a forward pass before deciding on them. By default, where that pays.")
 
     @classmethod
-    def paper(cls, **settings: Any) -> "PDDConfig":
+    def paper(cls, **settings: Any) -> PDDConfig:
         """The paper's rule, exactly, with its defaults for whatever `settings` leaves out.
 
         Args:

@@ -39,7 +39,7 @@ class Column:
     """The values are a `ClassLabel`'s names, so they need no cleaning and their order holds."""
 
     @classmethod
-    def read(cls, rows: Dataset, name: str, kind: Kind) -> "Column":
+    def read(cls, rows: Dataset, name: str, kind: Kind) -> Column:
         """No other column is decoded."""
         feature, cells = rows.features[name], rows.select_columns(name).with_format("arrow")[:][0].combine_chunks()
         missing, offsets = cells.is_null().to_numpy(zero_copy_only=False), None

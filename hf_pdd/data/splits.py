@@ -33,12 +33,12 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, rows: np.ndarray) -> "Split":
+    def take(self, rows: np.ndarray) -> Split:
         if len(rows := np.sort(rows)) == len(self):
             return self
         return Split(self.name, self.rows.select(rows, keep_in_memory=True), self.labels[rows], self.numbers[rows])
 
-    def sample(self, count: int) -> "Split":
+    def sample(self, count: int) -> Split:
         return self if count >= len(self) else self.take(self.shuffled()[0][:count])
 
     def shuffled(self) -> tuple[np.ndarray, int]:
@@ -54,7 +54,7 @@ class Split:
             return self.rows.select_columns(SOURCE)[rows][SOURCE]
         return [f"{self.name} row {number + 1}" for number in self.numbers[rows]]
 
-    def without(self, unwanted: np.ndarray, why: str) -> "Split":
+    def without(self, unwanted: np.ndarray, why: str) -> Split:
         if unwanted.any():
             first = self.sources(np.flatnonzero(unwanted)[:1])[0]
             logger.warning(

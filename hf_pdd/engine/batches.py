@@ -109,7 +109,7 @@ class Window:
     done: int = 0
     """Batches that each process has been given."""
 
-    def fill(self, rows: np.ndarray, sizes: list[int], weights: np.ndarray | None = None) -> "Window":
+    def fill(self, rows: np.ndarray, sizes: list[int], weights: np.ndarray | None = None) -> Window:
         """Cut `rows` into batches, repeating the first ones as padding if `sizes` needs more."""
         total = sum(sizes)
         self.rows, self.real = np.resize(rows, total).astype(np.int32), min(len(rows), total)
@@ -117,12 +117,12 @@ class Window:
         self.bounds, self.decided = np.cumsum([0, *sizes], dtype=np.int32), True
         return self
 
-    def front(self, steps: int, layout: BatchLayout) -> "Window":
+    def front(self, steps: int, layout: BatchLayout) -> Window:
         """The first `steps`, with their candidates."""
         sizes = self.sizes[: steps * layout.accumulation * layout.processes]
         return Window(self.start, self.start + steps, self.offset, self.candidates[: sizes.sum()], sizes)
 
-    def after(self, front: "Window") -> "Window":
+    def after(self, front: Window) -> Window:
         """What is left once `front` is taken."""
         taken = len(front.candidates)
         return Window(

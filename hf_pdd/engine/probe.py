@@ -57,7 +57,7 @@ class Pass:
 class ForwardHook:
     """Passes calls on to a probe. A model that is copied or pickled in mid-step gets an inert one."""
 
-    def __init__(self, probe: "Probe | None" = None) -> None:
+    def __init__(self, probe: Probe | None = None) -> None:
         self.probe = probe
 
     def __reduce__(self) -> tuple[Any, ...]:

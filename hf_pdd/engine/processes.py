@@ -1,11 +1,9 @@
 """Talking between the processes of a distributed run."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
-
-T = TypeVar("T")
 
 
 def rank_and_count() -> tuple[int, int]:
@@ -14,7 +12,7 @@ def rank_and_count() -> tuple[int, int]:
     return 0, 1
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's `value`, on every process."""
     values = [value] * rank_and_count()[1]
     if len(values) > 1:
@@ -22,7 +20,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_main(function: Callable[[], T]) -> T:
+def on_main[T](function: Callable[[], T]) -> T:
     """Run `function` in the main process, and give every process its result, or its error."""
     rank, count = rank_and_count()
     if count == 1:

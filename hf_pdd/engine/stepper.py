@@ -29,7 +29,7 @@ class Observed:
     sequences: bool = False
 
     @classmethod
-    def combined(cls, parts: Sequence["Observed"]) -> "Observed":
+    def combined(cls, parts: Sequence[Observed]) -> Observed:
         blind = next((part.blind for part in parts if part.blind), None)
         return cls(blind, parts[0].formula, max(part.row_bytes for part in parts), parts[0].sequences)
 

@@ -25,7 +25,7 @@ def read(folder: Path) -> dict[str, Any]:
     try:
         with np.load(folder / STATE_NAME, allow_pickle=False) as file:
             arrays = dict(file)
-    except (BadZipFile, EOFError, ValueError):
+    except BadZipFile, EOFError, ValueError:
         raise ValueError(f"{folder / STATE_NAME} is damaged. Restore it, or resume from another checkpoint.") from None
     for key, array in arrays.items():
         # A rule's own names, at the third level, may hold dots.

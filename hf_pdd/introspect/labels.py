@@ -45,7 +45,7 @@ def label_sums(rows: Any) -> list[int]:
     """The sum of each row's labels, which padding leaves as it is. Empty unless each is an array of numbers."""
     try:
         return [round(float(np.fmax(np.asarray(labels), 0).sum())) for labels in rows]
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return []
 
 

@@ -11,6 +11,7 @@ from ..report import FIGURES_DIR, summary
 from ..selection.history import HISTORY_NAME, History
 from .card_file import generating_card, read_card
 from .folder import CARD_NAME, Manifest
+lazy from ..report.figures import draw_run
 
 CardFacts = dict[str, Any]
 """What a card says beside the history, as JSON that is free of tokens and local paths: see `card_facts`."""
@@ -50,8 +51,6 @@ def _shell(command: list[str]) -> str:
 def write_card(folder: Path, facts: CardFacts, history: History, figures: bool = True) -> None:
     """Write the card and its figures. A card that is already there, from another trainer class, is extended."""
     if figures := figures and bool(history):
-        from ..report.figures import draw_run
-
         draw_run(history, folder / FIGURES_DIR)
     theirs = read_card(folder / CARD_NAME)
     card = ModelCard.from_template(

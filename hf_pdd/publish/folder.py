@@ -37,7 +37,7 @@ class Manifest:
     """What a card would say about the saved weights; `None` once their card has been written."""
 
     @classmethod
-    def load(cls, folder: Path) -> "Manifest":
+    def load(cls, folder: Path) -> Manifest:
         if not (path := folder / MANIFEST_NAME).is_file():
             return cls()
         try:

@@ -33,7 +33,7 @@ class Export(TemporaryDirectory[str]):
         super().__init__(prefix=".pdd_upload-", dir=parent if os.access(parent, os.W_OK) else None)
         self.path = Path(self.name)
 
-    def add(self, folder: Path, names: Iterable[str], prefix: str = "") -> "Export":
+    def add(self, folder: Path, names: Iterable[str], prefix: str = "") -> Export:
         for name in names:
             source, target = folder / name, self.path / prefix / name
             if name == SETTINGS_NAME:

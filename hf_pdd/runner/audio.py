@@ -54,7 +54,7 @@ class Recordings(torch.utils.data.Dataset[dict[str, Any]]):
         for row in tqdm(range(len(self)), "Checking", disable=None, leave=False):
             try:
                 self._open(row).close()
-            except (OSError, RuntimeError, ValueError):
+            except OSError, RuntimeError, ValueError:
                 failed[row] = True
         return failed
 

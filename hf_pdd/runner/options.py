@@ -74,7 +74,7 @@ class ImageOptions(Options):
     def timm_arguments(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self.model_args or "{}"))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ValueError(f'model_args must be JSON such as {{"drop_rate": 0.1}}, not {self.model_args}.') from None
 
 

@@ -156,7 +156,7 @@ def _stored(settings: Settings) -> dict[str, Any]:
     path = settings.output_dir / SETTINGS_NAME
     try:
         stored = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
-    except (yaml.YAMLError, TypeError, ValueError):
+    except yaml.YAMLError, TypeError, ValueError:
         raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {ADVICE}") from None
     stored.pop("start_size", None)  # A run that 0.1.0 began with smaller crops goes on at the full size.
     return stored

@@ -22,6 +22,13 @@ from ..publish.folder import SETTINGS_NAME
 from ..report.sheets import write_rows, write_sheet
 from .options import AudioOptions, CompletionOptions, ImageOptions, MultiLabelOptions, TextOptions, TokenOptions
 from .scoring import SCORINGS, to_numpy
+lazy from ..vision.augment import BatchTransform
+lazy from ..vision.depth import check_depth
+lazy from ..vision.encoded import EncodedImages
+lazy from ..vision.models import find_model
+lazy from .audio import Padding, Recordings
+lazy from .completions import SEPARATOR, generate
+lazy from .text import Texts, model_class, shown
 
 logger = logging.getLogger(__name__)
 
@@ -107,8 +114,6 @@ def _labelled(data: _Input, batch_size: int) -> Iterator[tuple[Any, ...]]:
 
 
 def _text(run_dir: Path, options: Any) -> _Input:
-    from .text import Texts, model_class, shown
-
     rows, texts = read_unlabelled(options), Texts(options, transformers.AutoTokenizer.from_pretrained(run_dir))
     cells = texts.read(rows, named(rows.column_names, [options.label_column or "", *LABEL_NAMES, *TAG_NAMES]))
     encoded, collate = texts.encode(cells), texts.collator()
@@ -127,9 +132,6 @@ def _text(run_dir: Path, options: Any) -> _Input:
 
 
 def _completions(run_dir: Path, options: Any) -> _Input:
-    from .completions import SEPARATOR, generate
-    from .text import Texts
-
     rows, tokenizer = (
         read_unlabelled(options),
         transformers.AutoTokenizer.from_pretrained(run_dir, padding_side="left"),
@@ -153,11 +155,6 @@ def _files(options: Any, media: Media) -> tuple[Dataset, Dataset]:
 
 
 def _images(run_dir: Path, options: Any) -> _Input:
-    from ..vision.augment import BatchTransform
-    from ..vision.depth import check_depth
-    from ..vision.encoded import EncodedImages
-    from ..vision.models import find_model
-
     (rows, files), found = _files(options, IMAGES), find_model(str(run_dir), True, None, {})
     check_depth(files)
     images = EncodedImages(files, torch.zeros(len(rows), dtype=torch.long), found.view)
@@ -172,8 +169,6 @@ def _images(run_dir: Path, options: Any) -> _Input:
 
 
 def _audio(run_dir: Path, options: Any) -> _Input:
-    from .audio import Padding, Recordings
-
     (rows, files), extractor = _files(options, AUDIO), transformers.AutoFeatureExtractor.from_pretrained(run_dir)
     recordings, pad = Recordings(files, None, extractor, options.max_seconds), Padding(extractor)
     if (unreadable := recordings.unreadable()).all():

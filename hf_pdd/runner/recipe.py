@@ -17,6 +17,6 @@ class Recipe:
     protocols: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Named sets of settings that `--protocol` lays over the defaults."""
 
-    def derive(self, name: str, **defaults: Any) -> "Recipe":
+    def derive(self, name: str, **defaults: Any) -> Recipe:
         """The same recipe, with other defaults."""
         return replace(self, name=name, defaults={**self.defaults, **defaults})

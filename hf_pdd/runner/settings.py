@@ -80,10 +80,10 @@ class Settings:
         self.output_dir = Path(self.values["output_dir"]).expanduser()
 
     @classmethod
-    def from_argv(cls, recipe: Recipe, argv: Sequence[str]) -> "Settings":
+    def from_argv(cls, recipe: Recipe, argv: Sequence[str]) -> Settings:
         return cls(recipe, **FlagParser(recipe).read(argv))
 
-    def but(self, **changes: Any) -> "Settings":
+    def but(self, **changes: Any) -> Settings:
         return Settings(self.recipe, **{**self.given, **changes})
 
     def resolved(self) -> dict[str, Any]:

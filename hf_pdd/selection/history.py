@@ -113,7 +113,7 @@ class History(Sequence[RoundRecord]):
         return json.dumps({"version": HISTORY_VERSION, **vars(self), "records": records})
 
     @classmethod
-    def from_json(cls, text: str) -> "History":
+    def from_json(cls, text: str) -> History:
         stored = json.loads(text)
         # Version 1 lacks only `screened`, which was always 0.
         if (version := stored.pop("version", None)) not in (1, HISTORY_VERSION):
@@ -128,7 +128,7 @@ class History(Sequence[RoundRecord]):
             file.write(self.to_json().encode())
 
     @classmethod
-    def load(cls, run_dir: str | Path) -> "History":
+    def load(cls, run_dir: str | Path) -> History:
         """Read the history that a run wrote to its `output_dir`.
 
         Args:

@@ -56,7 +56,7 @@ class Selection:
     """Reported in the history and the logs."""
 
     @classmethod
-    def stop(cls, learned_classes: Sequence[int] | np.ndarray = ()) -> "Selection":
+    def stop(cls, learned_classes: Sequence[int] | np.ndarray = ()) -> Selection:
         return cls(np.empty(0, np.int64), learned_classes=learned_classes)
 
 

@@ -31,7 +31,7 @@ class RowTable:
     loss alone would hide a wrong label once the model has memorised it."""
 
     @classmethod
-    def empty(cls, num_rows: int) -> "RowTable":
+    def empty(cls, num_rows: int) -> RowTable:
         losses, confidences = np.full(num_rows, np.nan, np.float32), np.zeros(num_rows, np.float32)
         return cls(
             losses, confidences, np.ones(num_rows, np.float16), *(np.zeros(num_rows, np.uint8) for _ in range(5))

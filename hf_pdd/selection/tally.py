@@ -22,7 +22,7 @@ class LabelTally:
     the model's memorising a wrong label."""
 
     @classmethod
-    def empty(cls, num_rows: int, num_classes: int) -> "LabelTally":
+    def empty(cls, num_rows: int, num_classes: int) -> LabelTally:
         narrow = np.int16 if num_classes < 2**15 else np.int32
         return cls(*(np.full(num_rows, -1, kind) for kind in (np.int32, narrow, narrow)))
 
@@ -79,7 +79,7 @@ class CellTally:
         self.cells, self.used = np.empty((0, 4), np.int32), 0
 
     @classmethod
-    def empty(cls, num_rows: int, num_classes: int) -> "CellTally":
+    def empty(cls, num_rows: int, num_classes: int) -> CellTally:
         return cls(num_rows)
 
     def update(self, stats: Arrays, latest: np.ndarray) -> None:

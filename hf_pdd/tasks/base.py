@@ -60,7 +60,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def infer(cls, seen: Example) -> "Task | None":
+    def infer(cls, seen: Example) -> Task | None:
         """This task, if the example fits it."""
 
     def confirmed(self, gradient: Tensor) -> bool:

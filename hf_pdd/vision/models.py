@@ -41,7 +41,7 @@ class ImageModel:
     finetuned_from: str | None = None
 
     @classmethod
-    def of_network(cls, build: Callable[[list[str]], torch.nn.Module], size: int, channels: int = 3) -> "ImageModel":
+    def of_network(cls, build: Callable[[list[str]], torch.nn.Module], size: int, channels: int = 3) -> ImageModel:
         """Describe a network of your own, which takes `pixel_values` from -1 to 1 and `labels`."""
         view = _timm_view({"input_size": (3, size, size), "crop_pct": 1.0})
         return cls(build, view, size, (0.5,) * channels, (0.5,) * channels)

@@ -58,7 +58,7 @@ class AutoAugmented:
             _, self.policy, _ = timm.data.create_transform(
                 size, is_training=True, auto_augment=policy, mean=mean, separate=True
             )
-        except (AssertionError, ValueError, KeyError):
+        except AssertionError, ValueError, KeyError:
             raise ValueError(f"timm has no auto_augment policy {policy!r}. Try rand-m9-mstd0.5.") from None
 
     def __call__(self, data: bytes) -> torch.Tensor:
