@@ -49,7 +49,7 @@ def draw_confusions(counts: Mapping[tuple[int, int], int], names: list[str], siz
         figure, axes = _axes("", float(np.clip(3 + 0.3 * len(shown), 4, 8)))
         figure.suptitle(f"Evaluation rows by class and prediction{part}")
         axes.imshow(shares, vmin=0, vmax=1, cmap="Blues")
-        for row, column in np.argwhere(matrix):
+        for row, column in np.argwhere(matrix).tolist():
             colour = "white" if shares[row, column] > 0.6 else "black"
             axes.text(column, row, f"{matrix[row, column]}", ha="center", va="center", color=colour, size=8)
         labels = [summary.one_line(names[c], 24) for c in shown]
