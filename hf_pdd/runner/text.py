@@ -120,18 +120,20 @@ def prepare_text(options: TextOptions) -> Workload:
         labels = getattr(splits, name).labels
         table = texts.encode(cells[name], labels)
         if options.kind == "multi_label":
-            held = np.zeros((len(labels), len(scoring.names)), np.float32)
-            for row, ids in zip(held, labels, strict=True):
-                row[ids[ids >= 0]] = 1
+            held = _multi_hot(labels, len(scoring.names))
             labels = pa.FixedSizeListArray.from_arrays(held.ravel(), held.shape[1])
         return Dataset(table if texts.words else table.append_column("labels", pa.array(labels)), fingerprint=name)
 
     def build(class_names: list[str]) -> torch.nn.Module:
         settings = label_settings(class_names, options.kind)
         config = AutoConfig.from_pretrained(options.model, pad_token_id=tokenizer.pad_token_id, **settings)
-        return model_class(options).from_pretrained(
-            options.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True
+        model, loaded = model_class(options).from_pretrained(
+            options.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
         )
+        if options.kind == "multi_label":
+            new = {*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])}
+            _start_at_base_rates(model, new, _multi_hot(splits.train.labels, len(class_names)))
+        return model
 
     return Workload(
         "token-classification" if texts.words else "text-classification",
@@ -145,6 +147,22 @@ def prepare_text(options: TextOptions) -> Workload:
         inputs=texts.columns(splits.train.rows, splits.label_column),
         text=lambda name, rows: shown(cells[name], rows),
     )
+
+
+def _multi_hot(labels: np.ndarray, classes: int) -> np.ndarray:
+    held = np.zeros((len(labels), classes), np.float32)
+    for row, ids in zip(held, labels, strict=True):
+        row[ids[ids >= 0]] = 1
+    return held
+
+
+def _start_at_base_rates(model: torch.nn.Module, new: set[str], held: np.ndarray) -> None:
+    """Set a new head's bias to each label's log-odds. From zero, the body takes epochs to learn that most are rare."""
+    rates = torch.from_numpy((held.sum(0) + 0.5) / (len(held) + 1))
+    for name, value in reversed(list(model.named_parameters())):
+        if name in new and name.endswith(".bias") and value.shape == rates.shape:
+            value.data.copy_(rates.logit())
+            return
 
 
 def _aligned(words: list[int | None], tags: np.ndarray | None) -> list[int]:

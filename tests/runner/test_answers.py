@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn import metrics
 from task_cases import llama, tokenizer
 from tiny_data import TINY, WORDS, read_json, write_bert
-from transformers import Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model, pipeline
+from transformers import AutoTokenizer, Wav2Vec2Config, Wav2Vec2FeatureExtractor, Wav2Vec2Model, pipeline
 
 from hf_pdd.cli import main
 from hf_pdd.publish.folder import run_files
@@ -106,6 +106,24 @@ def test_multi_label(form):
     scores = pipeline("text-classification", "out", top_k=None)("the north seven")[0]
     assert {answer["label"] for answer in scores if answer["score"] > 0.5} == {"north", "seven"}
     assert predicted(form)["prediction"].tolist() == ["; ".join(sorted(names)) for names in held]
+
+
+def test_a_new_multi_label_head_starts_at_the_labels_base_rates():
+    def biases(names, *flags):
+        held = [[name for place, name in enumerate(names) if row % (2 << place) == 0] for row in range(80)]
+        pd.DataFrame({"text": ["the"] * 80, "labels": held}).to_json("rows.jsonl", orient="records", lines=True)
+        argv = text_flags("rows.jsonl", "--eval_dataset", "rows.jsonl", *flags)
+        model = Run(Settings.from_argv(multi_label_classification.RECIPE, argv)).trainer.model
+        return model, model.classifier.bias.sigmoid().tolist()
+
+    model, rates = biases("abc")
+    assert rates == pytest.approx([1 / 2, 1 / 4, 1 / 8], abs=0.01)
+
+    model.classifier.bias.data.zero_()
+    model.save_pretrained("tuned")
+    AutoTokenizer.from_pretrained(model.name_or_path).save_pretrained("tuned")
+    assert biases("abc", "--model", "tuned")[1] == [0.5] * 3
+    assert biases("ab", "--model", "tuned")[1] == pytest.approx([1 / 2, 1 / 4], abs=0.01)
 
 
 def test_tokens():
