@@ -17,3 +17,8 @@ def _quick_collections():
     """Each train() runs a full garbage collection, which would rescan all the imported libraries."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure():
+    # Triton reports the objects that are still frozen at exit as leaks.
+    gc.unfreeze()
