@@ -106,10 +106,8 @@ class Settings:
         values = dict(fallbacks) | self._values_of(TrainingArguments)
         values.setdefault("use_cpu", not torch.accelerator.is_available())
         if values.get("dataloader_num_workers"):
-            values = {
-                "dataloader_persistent_workers": True,
-                "dataloader_multiprocessing_context": START_METHOD,
-            } | values
+            values.setdefault("dataloader_persistent_workers", True)
+            values.setdefault("dataloader_multiprocessing_context", START_METHOD)
         launcher_chose = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no"
         if values["use_cpu"]:
             if int(os.environ.get("WORLD_SIZE", "1")) > 1:
