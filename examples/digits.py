@@ -60,6 +60,7 @@ def train(name: str, trainer_class: type[Trainer], rows: list, test: list, max_s
 
 
 def main() -> None:
+    torch.set_num_threads(1)  # More gain little on so small a network, and on a busy machine they stall each other.
     set_seed(0)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     images, held_out = images.float().view(-1, 1, 8, 8) / 16, torch.arange(len(labels)) % 4 == 0
