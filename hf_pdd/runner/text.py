@@ -115,13 +115,14 @@ def prepare_text(options: TextOptions) -> Workload:
     splits = load_splits(options, kind=options.kind, usable=checked)
     scoring = SCORINGS[options.kind](splits.class_names)
     cells = {name: texts.read(getattr(splits, name).rows, splits.label_column) for name in ("train", "eval")}
+    multi_label = options.kind == "multi_label"
+    held = {name: _multi_hot(getattr(splits, name).labels, len(scoring.names)) for name in cells if multi_label}
 
     def encode(name: str) -> Dataset:
         labels = getattr(splits, name).labels
         table = texts.encode(cells[name], labels)
-        if options.kind == "multi_label":
-            held = _multi_hot(labels, len(scoring.names))
-            labels = pa.FixedSizeListArray.from_arrays(held.ravel(), held.shape[1])
+        if multi_label:
+            labels = pa.FixedSizeListArray.from_arrays(held[name].ravel(), len(scoring.names))
         return Dataset(table if texts.words else table.append_column("labels", pa.array(labels)), fingerprint=name)
 
     def build(class_names: list[str]) -> torch.nn.Module:
@@ -130,9 +131,9 @@ def prepare_text(options: TextOptions) -> Workload:
         model, loaded = model_class(options).from_pretrained(
             options.model, config=config, dtype=torch.float32, ignore_mismatched_sizes=True, output_loading_info=True
         )
-        if options.kind == "multi_label":
+        if multi_label:
             new = {*loaded["missing_keys"], *(name for name, *_ in loaded["mismatched_keys"])}
-            _start_at_base_rates(model, new, _multi_hot(splits.train.labels, len(class_names)))
+            _start_at_base_rates(model, new, held["train"])
         return model
 
     return Workload(
