@@ -83,7 +83,8 @@ class Column:
 class Classes:
     """The classes of the train split. `exact` is for names that somebody chose one by one, such as folders'."""
 
-    def __init__(self, column: Column, name: str, options: DataOptions, exact: bool) -> None:
+    def __init__(self, column: Column, name: str, options: DataOptions, exact: bool, kind: Kind) -> None:
+        self.kind = kind
         self.exact = exact or options.exact_labels or column.declared
         self.unlabelled = {"", *([self._key(options.no_label)] if options.no_label else [])}
         if column.declared:
@@ -126,6 +127,10 @@ class Classes:
             ids = np.array([*(places.get(self._key(value), UNLABELLED) for value in column.values), UNLABELLED])[ids]
         if column.offsets is None:
             return ids
+        if self.kind == "multi_label":  # a label that a row repeats, in any spelling, counts once
+            owners = np.repeat(np.arange(len(column.missing)), np.diff(column.offsets))
+            first = np.unique(owners * (len(self.names) + 1) + ids, return_index=True)[1]
+            ids[np.bincount(first, minlength=len(ids)) == 0] = UNLABELLED
         rows = np.fromiter(np.split(ids, column.offsets[1:-1]), object, len(column.missing))
         rows[column.missing] = None
         return rows

@@ -72,7 +72,7 @@ class Splits:
 
     def describe(self, inputs: list[str]) -> str:
         """What was understood, for the user to check before training."""
-        sizes = np.bincount(memberships(self.train.labels)[1], minlength=len(self.class_names))
+        sizes = class_sizes(self.train.labels, len(self.class_names))
         order = np.argsort(-sizes[: len(self.class_names)], kind="stable")
         parts = [f"{self.class_names[c][:40]!r} {sizes[c]:,}" for c in order]
         if len(parts) > _CLASSES_SHOWN:
@@ -90,6 +90,10 @@ def memberships(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if labels.dtype == object:
         rows, labels = np.repeat(rows, [len(ids) for ids in labels]), np.concatenate([rows[:0], *labels])
     return rows[labels >= 0], labels[labels >= 0]
+
+
+def class_sizes(labels: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(memberships(labels)[1], minlength=classes)
 
 
 def load_splits(
@@ -113,7 +117,7 @@ def load_splits(
     name = find_column(rows, options.label_column, "label_column", usual, typed)
     column = Column.read(rows, name, kind)
     exact = rows.info.builder_name == "class_folders"
-    classes = Answers(options.no_label) if kind == "completion" else Classes(column, name, options, exact)
+    classes = Answers(options.no_label) if kind == "completion" else Classes(column, name, options, exact, kind)
 
     def labelled(rows: Dataset, split: str) -> Split | None:
         rows = with_flags_joined(rows, "labels") if by_flags and split != "train" else rows

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data.splits import Splits, memberships
+from ..data.splits import Splits, class_sizes, memberships
 from ..introspect.labels import label_digest
 from .scoring import Scoring
 
@@ -44,7 +44,7 @@ class Workload:
 
     def class_sizes(self) -> np.ndarray:
         labels = self.splits.train.labels if self.splits else np.asarray(self.train.labels)
-        return np.bincount(memberships(labels)[1], minlength=len(self.class_names))
+        return class_sizes(labels, len(self.class_names))
 
     def identify(self, split: str, rows: np.ndarray) -> tuple[list[str], list[str]]:
         """The source and the text of some rows of "train" or "eval"."""

@@ -198,6 +198,13 @@ def test_several_labels_in_any_form(form):
     assert [ids[ids >= 0].tolist() for ids in splits.eval.labels] == [np.flatnonzero(row).tolist() for row in held]
 
 
+@pytest.mark.parametrize(("kind", "sizes"), [("multi_label", "'fee' 20, 'card' 10"), ("token", "'card' 30, 'fee' 20")])
+def test_a_label_that_a_row_repeats_counts_once_and_a_tag_each_time(kind, sizes):
+    rows = [{"text": "a", "labels": labels} for labels in [["card", "fee", "Card", "card"], ["fee"]] * 10]
+    pd.DataFrame(rows).to_json("rows.jsonl", orient="records", lines=True)
+    assert sizes in load_splits(DataOptions("rows.jsonl", eval_dataset="rows.jsonl"), kind=kind).describe(["text"])
+
+
 def test_whole_numbers_are_one_class_in_any_spelling():
     floats = [("no label", ""), *((text, f"{label}.0") for text, label in ROWS[:15])]
     put("shards/train-1.csv", lines(floats))
