@@ -186,6 +186,7 @@ class LoopHooks(Trainer):
             return super()._save_checkpoint(model, trial)
         engine, steps = self._pdd.engine, self._pdd.steps
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        resume.spare_best(folder, self.state, self.args.should_save)
         if self.args.should_save:
             # Trainer's state file marks a checkpoint whole, so an old one must go first.
             (folder / TRAINER_STATE_NAME).unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import shutil
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,13 +20,13 @@ logger = logging.getLogger(__name__)
 
 def last_whole(given: str | Path | bool | None, run_dir: Path) -> str | bool | None:
     """`given`, or the last whole checkpoint before it if it was cut short or is damaged. `None` means start again."""
-    if given is True:
+    if latest := given is True:
         given = next(iter(checkpoints(run_dir)), True)
     if not isinstance(given, str | Path):
         return given
     if (step := step_of(asked := Path(given))) is None or not asked.is_dir() or is_whole(asked):
         return str(asked)
-    earlier = (path for path in saved_checkpoints(asked.parent) if (step_of(path) or 0) < step)
+    earlier = (path for path in saved_checkpoints(asked.parent) if latest or (step_of(path) or 0) < step)
     found = next((str(path) for path in earlier if is_whole(path)), None)
     if found is None and is_saved(asked):
         return str(asked)  # Reading it names the damaged file. Starting again would throw its weights away.
@@ -48,7 +49,18 @@ def take_up(engine: Engine, folder: Path, state: TrainerState) -> bool:
         run.progress.number = engine.epoch + 1
     if rescaled:
         state.global_step = run.progress.position
+        if (state.best_global_step or 0) > state.global_step:
+            state.best_global_step = None  # that number will come round again, for other weights
     return rescaled
+
+
+def spare_best(folder: Path, state: TrainerState, here: bool) -> None:
+    """Before saving to `folder`, copy the best model out of it, if that dates from steps of another size."""
+    best = state.best_model_checkpoint
+    if best and state.best_global_step is None and Path(best).resolve() == folder.resolve():
+        state.best_model_checkpoint = f"{best}-best"
+        if here and folder.is_dir():
+            shutil.copytree(folder, state.best_model_checkpoint, dirs_exist_ok=True)
 
 
 def schedule_replay(scheduler: Any, optimizer: Any) -> Callable[[int], None]:

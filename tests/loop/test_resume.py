@@ -13,7 +13,21 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from toys import Net, Noisy, Spy, TaskNet, blobs, build, same_weights, scripted, sizes, task_rows, trained, weights_of
+from toys import (
+    Events,
+    Net,
+    Noisy,
+    Spy,
+    TaskNet,
+    blobs,
+    build,
+    same_weights,
+    scripted,
+    sizes,
+    task_rows,
+    trained,
+    weights_of,
+)
 from transformers import Trainer, TrainerCallback
 
 from hf_pdd import History, PDDConfig, PDDTrainer
@@ -125,6 +139,45 @@ def test_a_changed_batch_size_carries_on(tmp_path, batch_size, step):
     first_step = second.state.log_history[0]
     assert first_step["learning_rate"] == pytest.approx(0.05 * (1 - step / 40), abs=0.003)
     assert (second.state.epoch, second.lr_scheduler.get_last_lr()[0]) == (5, 0)
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_training_stop = state.global_step >= self.step
+
+
+@pytest.mark.parametrize("killed_in_a_save", [False, True])
+def test_the_latest_checkpoint_is_found_though_larger_batches_lowered_its_number(tmp_path, killed_in_a_save):
+    trained(tmp_path, extra={"callbacks": [StopAt(20)]}, **SAVING)
+    larger = {"per_device_train_batch_size": 32, **SAVING}
+    build(tmp_path, extra={"callbacks": [StopAt(17)]}, **larger).train(resume_from_checkpoint=True)
+    if killed_in_a_save:
+        (tmp_path / "checkpoint-17" / "trainer_state.json").unlink()
+    third = build(tmp_path, **larger)
+    seen = Events(third).seen
+    third.train(resume_from_checkpoint=True)
+    assert next(step for event, step, *_ in seen if event == "on_step_begin") == 17 - killed_in_a_save
+
+
+def test_the_best_model_outlasts_a_checkpoint_that_takes_its_number(tmp_path):
+    def start(best, *callbacks, **settings):
+        def metrics(_):
+            return {"score": float(trainer.state.global_step == best)}
+
+        extra = {"eval_dataset": blobs(8), "compute_metrics": metrics, "callbacks": list(callbacks)}
+        settings |= {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+        trainer = build(tmp_path, PDDConfig(rule="none"), extra=extra, metric_for_best_model="score", **settings)
+        return trainer
+
+    first = start(15, StopAt(20), **SAVING)
+    first.train()
+    second = start(None, per_device_train_batch_size=32, **SAVING)
+    second.train(resume_from_checkpoint=True)
+    assert second.state.global_step == 20
+    assert same_weights(second, first)
 
 
 @pytest.mark.parametrize("rule", ["adaptive", "none"])
