@@ -34,11 +34,12 @@ class PDDConfig:
         threshold: The score that a class must pass before any of its rows is dropped.
         residue: The least share of a learned class that is still trained on.
         swapout_rounds: For the paper's rule, rounds between fresh draws of the residue; 0 keeps the first.
-        warmup_rounds: Rounds on all rows before the rule acts. The paper's rule takes one more.
+        warmup_rounds: Rounds before the rule acts, on all rows unless a budget forbids. The paper's takes one more.
         metric: The per-class score: `"f1"`, `"precision"`, `"recall"`, an `evaluate` module or a function.
         budget: The most to spend, as a share of a full run's datapoints. A screened row counts a third.
         task: `"single_label"`, `"multi_label"`, `"token"`, `"segmentation"` or `"regression"`. Inferred by default.
-        screen: Whether rows get a forward pass before the decision: `None` where that pays, else always or never.
+        screen: Whether rows get a forward pass before the decision: `None` where that pays, `False` never, and
+            `True` always, as far as a budget allows.
     """
 
     rule: str | Rule = _setting("adaptive, paper, or none to only observe.", "adaptive")
@@ -110,6 +111,13 @@ class PDDConfig:
 
     def _rule_settings(self) -> dict[str, Any]:
         return {name: value for name in _RULE_FIELDS if (value := getattr(self, name)) is not None}
+
+
+def or_default(config: object, name: str) -> PDDConfig:
+    """`name` is the argument that `config` was given as."""
+    if not isinstance(config, PDDConfig | None):
+        raise TypeError(f"{name} must be a PDDConfig, not a {type(config).__name__}.")
+    return config or PDDConfig()
 
 
 def _fields_of(rule: type[Rule]) -> list[str]:

@@ -8,7 +8,7 @@ import pandas as pd
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
-from .config import PDDConfig
+from .config import PDDConfig, or_default
 from .hf.hooks import LoopHooks
 from .hf.resume import last_whole
 from .hf.upstream import check_hooks
@@ -31,9 +31,7 @@ class PDDTrainer(LoopHooks):
 
     def __init__(self, *args: Any, pdd_config: PDDConfig | None = None, **kwargs: Any) -> None:
         check_hooks(type(self))
-        if not isinstance(pdd_config, PDDConfig | None):
-            raise TypeError(f"pdd_config must be a PDDConfig, not a {type(pdd_config).__name__}.")
-        self.pdd_config = pdd_config or PDDConfig()
+        self.pdd_config = or_default(pdd_config, "pdd_config")
         self.pdd_history = History(settings=self.pdd_config.resolved())
         self._publisher = Publisher(self)
         # On the instance, since a subclass's `save_model` may never call `super()`, or may write more after it.

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
-from ..config import PDDConfig
+from ..config import PDDConfig, or_default
 from ..errors import Unsupported
 from ..introspect.labels import label_keys
 from ..introspect.rows import has_fixed_rows
@@ -65,7 +65,7 @@ class Engine(Clock):
             if value is not None and not (isinstance(value, Integral) and value > 0):
                 raise ValueError(f"{name} must be a whole number above 0, not {value!r}.")
         names = [label_names] if isinstance(label_names, str) else list(label_names)
-        config, keys = config or PDDConfig(), label_keys(names)
+        config, keys = or_default(config, "config"), label_keys(names)
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
         info = ModelInfo(extract_model_from_parallel(model, keep_torch_compile=False), keys, config.task, None, names)
         check_loader(loader)
@@ -82,13 +82,17 @@ class Engine(Clock):
         steps, fixed_rows = max_steps or epochs * round_steps, has_fixed_rows(loader.dataset)
         state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows)
         super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, log)
+        self._uncalled = {"backward": "loss.backward()", "step": "optimizer.step()"}
 
     def steps(self) -> Iterator[list[Any]]:
         """What remains of this epoch: for each step of the full run, its batches. An idle step has none."""
         self.end_step()
         state, epoch = self.state, self.epoch
         while self.epoch == epoch and state.progress.position < state.full_steps:
-            yield self.next_step()
+            yield (batches := self.next_step())
+            if batches and self._uncalled:
+                ours, theirs = next(iter(self._uncalled.items()))
+                raise RuntimeError(f"The first step never called Engine.{ours}. Call it in place of {theirs}.")
             self.end_step()
         if state.progress.position >= state.full_steps:
             self.finish()
@@ -99,6 +103,9 @@ class Engine(Clock):
         Args:
             batch: As `steps` gave it.
         """
+        if not self._batches:
+            raise RuntimeError("This step has no batch left. Call Engine.backward once for each batch of `steps`.")
+        self._uncalled.pop("backward", None)
         # Under DDP, only the step's last batch exchanges gradients.
         local = getattr(self.model, "no_sync", nullcontext) if len(self._batches) > 1 else nullcontext
         with local(), self.watching(self.model, batch) as losses:
@@ -113,6 +120,7 @@ class Engine(Clock):
         Args:
             optimizer: One of any number. Its settings change for the length of the call only.
         """
+        self._uncalled.pop("step", None)
         with self.updating(optimizer):
             optimizer.step()
 

@@ -12,6 +12,7 @@ HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches 
 NO_CLASSES = "the model's output is not class scores"
 MIXED_ROWS = "the loss sets the rows of a batch against one another"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
+_LITTLE = 0.8  # past this share of a full run, the last line says why
 
 
 def opening_line(state: RunState, blind: str | None, unmerged: str | None, no_screen: str | None) -> str:
@@ -22,7 +23,8 @@ def opening_line(state: RunState, blind: str | None, unmerged: str | None, no_sc
         del settings["metric"]
     details = ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
     task = f" ({state.task.name})" if state.task and state.task.name != "no_classes" else ""
-    line = f"PDD: rule {name!r} ({details}), up to {_count(rounds, 'round')} over {state.num_rows:,} rows{task}."
+    details = details and f" ({details})"
+    line = f"PDD: rule {name!r}{details}, up to {_count(rounds, 'round')} over {state.num_rows:,} rows{task}."
     if blind:
         outcome = "drops no row" if state.config.budget is None else "meets the budget with random rows"
         return f"{line} It {outcome}: {blind}."
@@ -48,9 +50,14 @@ def round_line(history: History, rounds: int) -> str:
         f"PDD round {record.round}/{rounds}: {record.datapoints:,} rows trained on{screened} "
         f"({record.cost / history.round_datapoints:.0%})"
     )
-    passed = "learned" if (threshold := history.settings.get("threshold")) is None else f"above {threshold:g}"
-    learned = f"{len(record.learned_classes)}/{np.count_nonzero(history.class_sizes)} classes {passed}"
-    return f"{line}, {learned}; weakest {history.settings['metric']}: {weakest}" if weakest else line
+    if not weakest:
+        return line
+    classes = np.count_nonzero(history.class_sizes)
+    if isinstance(threshold := history.settings.get("threshold"), int | float):
+        line += f", {sum(score > threshold for score in record.scores)}/{classes} classes above {threshold:g}"
+    elif record.learned_classes:
+        line += f", {len(record.learned_classes)}/{classes} classes learned"
+    return f"{line}; weakest {history.settings['metric']}: {weakest}"
 
 
 def closing_line(state: RunState) -> str:
@@ -63,7 +70,7 @@ def closing_line(state: RunState) -> str:
     )
     tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history and not state.progress.blind
     saved = "little" if share < 1 else "nothing"
-    return f"{line} It saved {saved} because {_why_so_little(state)}." if tried and share > 0.8 else line
+    return f"{line} It saved {saved} because {_why_so_little(state)}." if tried and share > _LITTLE else line
 
 
 def _why_so_little(state: RunState) -> str:
@@ -72,6 +79,8 @@ def _why_so_little(state: RunState) -> str:
     below = np.mean([np.array(record.scores) <= threshold for record in history], axis=0)
     if history.screened > history.datapoints and history.cost > history.full_datapoints:
         return "its screening cost more than it spared"
+    if history.datapoints <= _LITTLE * history.full_datapoints and history.cost < history.full_datapoints:
+        return "its screening cost much of what it spared"
     if sizes.any() and below @ sizes > 0.4 * sizes.sum():
         return "for much of the run, most rows' classes were below the threshold, and such rows are all kept"
     if sizes.any() and np.median(sizes[sizes > 0]) < 32:

@@ -156,9 +156,10 @@ class Planner:
         # Padding counts too, and never takes a window past a multiple of the smallest step.
         most = budget.affordable(due, left, layout.step_rows, layout.smallest_batch * layout.processes, first)
         if first and not most:
+            spent = f", after the {state.history.cost:.0f} that came before the checkpoint" * bool(state.history.cost)
             raise ValueError(
                 f"budget={state.config.budget} of a full run's {state.history.full_datapoints} datapoints leaves too "
-                "few for a step. Raise the budget."
+                f"few for a step{spent}. Raise the budget."
             )
         return most
 

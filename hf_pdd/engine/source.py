@@ -19,8 +19,8 @@ def check_loader(loader: Any) -> None:
     prepared = isinstance(loader, DataLoaderShard | DataLoaderDispatcher)
     if not prepared and getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
         raise Unsupported(
-            f"PDD cannot choose the rows of a {type(loader).__name__}, which has its own way to iterate. Return "
-            "a torch DataLoader from get_train_dataloader, and do the extra work in its collate_fn."
+            f"PDD cannot choose the rows of a {type(loader).__name__}, which has its own way to iterate. Use a "
+            "plain torch DataLoader, and do the extra work in its collate_fn."
         )
 
 

@@ -159,6 +159,45 @@ def test_a_plain_loop_takes_several_optimizers_and_labels_at_any_index():
     assert run(lambda model: [adam(model.body), torch.optim.Adafactor(model.head.parameters())]).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("calls", "message"),
+    [
+        (0, r"in place of loss\.backward"),
+        (1, r"in place of optimizer\.step"),
+        (2, "once for each batch"),
+    ],
+)
+def test_a_plain_loop_that_goes_round_the_engine_stops_at_its_first_step(calls, message):
+    loader = DataLoader(DATA, 16, collate_fn=default_data_collator)
+    engine = Engine(Net(), loader, lambda model, batch: model(**batch)["loss"])
+    steps = engine.steps()
+    (batch,) = next(steps)
+    with pytest.raises(RuntimeError, match=message):
+        for _ in range(calls):
+            engine.backward(batch)
+        next(steps)
+
+
+def test_an_engine_names_a_config_of_the_wrong_type():
+    with pytest.raises(TypeError, match="config must be a PDDConfig, not a dict"):
+        Engine(Net(), DataLoader(DATA), None, config={"budget": 0.3})
+
+
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [(PDDConfig.paper(), "%), 3/3 classes above 0.85; weakest"), (PDDConfig("none"), "%); weakest")],
+)
+def test_a_rounds_line_agrees_with_its_scores_while_nothing_is_dropped(tmp_path, capsys, config, said):
+    trained(tmp_path, config, data=DATA, num_train_epochs=2)
+    assert said in capsys.readouterr().out.partition("PDD round 2/2")[2]
+
+
+def test_the_last_line_blames_screening_that_cost_most_of_the_saving(tmp_path, capsys):
+    history = trained(tmp_path, PDDConfig(screen=True), data=blobs(2000, spread=0.9), num_train_epochs=1).pdd_history
+    assert 0.8 < history.cost / history.full_datapoints < 1
+    assert "its screening cost much of what it spared" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("name", ["epochs", "accumulation", "max_steps"])
 def test_an_engine_names_a_bad_count(name):
     with pytest.raises(ValueError, match=f"{name} must be a whole number above 0"):
