@@ -52,6 +52,8 @@ def trials(results: list[Result]) -> Iterator[Trial]:
             later += seeds(workload, "control", budget=cost) + seeds(workload, "control", budget=cost, **HIGHER_RATE)
     # Whether settings reach the saving that the defaults do not.
     later += seeds("to_json", "default", threshold=0.3) + seeds("to_json", "default", budget=0.45)
+    # The other peers choose by the last epoch's losses, and one epoch has none.
+    later += [trial for settings in LADDERS["selective"] for trial in seeds("sst2_once", "selective", **settings)]
     for workload in WITH_PEERS:
         for method in PEERS:
             for settings in LADDERS[method]:

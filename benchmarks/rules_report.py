@@ -102,13 +102,14 @@ def wall_clock(results: list[Result]) -> str:
     rows = [
         [
             WORKLOADS[ours["workload"]].title,
+            ours["precision"],
             str(ours["threads"]),
             *(f"{run['wall_seconds']:.0f}" for run in (full, ours)),
             f"{full['wall_seconds'] / ours['wall_seconds']:.2f}×",
         ]
         for full, ours in pairs
     ]
-    table = tables.table(["Workload", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
+    table = tables.table(["Workload", "Precision", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
     return f"## Wall-clock time\n\nOne seed each, run with `--idle` on an otherwise idle machine.\n\n{table}"
 
 
