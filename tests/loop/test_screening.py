@@ -284,6 +284,7 @@ def test_a_cache_and_an_adapter_that_follow_the_mode_are_put_back():
     bias, engine = model.head.bias.tolist(), Engine(model, loader, lambda m, batch: m(**batch)["loss"], config=SCREEN)
     for step in engine.steps():
         engine.backward(*step)
+        engine.step(torch.optim.SGD(model.parameters(), 0))
         assert (model.size, len(model.cache), model.merged) == (16, 16, False)
     assert engine.history.screened == 104
     assert model.head.bias.tolist() == pytest.approx(bias, abs=1e-6)
