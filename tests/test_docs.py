@@ -1,5 +1,6 @@
 """The manual's Python examples run, and its links lead somewhere. Two pages need a Hub: see tests/publish."""
 
+import json
 import re
 
 import pytest
@@ -81,6 +82,19 @@ def test_every_page_with_python_is_run():
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readmes_fine_tune_is_the_recorded_one():
+    runs = map(json.loads, (ROOT / "benchmarks/results/rules.jsonl").read_text().splitlines())
+    runs = [run for run in runs if (run["workload"], run["seed"]) == ("sst2_once", 2)]
+    readme = (ROOT / "README.md").read_text()
+    assert {run["method"] for run in runs} == {"full", "default", "control", "selective"}
+    for run in runs:
+        scores = f"{run['validation']['score']:.1f} | {run['test']['score']:.1f}"
+        seconds = f"{run['wall_seconds']:,.0f} |" if run["idle"] else "— |"
+        assert f"| {scores} | {run['datapoints']:,} | {run['screened']:,} | {seconds}" in readme
+    seconds = {run["method"]: run["wall_seconds"] for run in runs}
+    assert f"**{seconds['full'] / seconds['default']:.1f}× faster**" in readme
 
 
 def test_the_readmes_figures_are_the_results():
