@@ -115,7 +115,8 @@ class Clock:
         self._in_step = False
         if not self._opened:
             self._opened, blind = True, self.stepper.observed.blind
-            self._say(messages.opening_line(state, blind, self.stepper.unmerged, self._no_screen))
+            small = messages.SMALL_MODEL if screening_cost(self.info.model, padded=False) >= 1 else None
+            self._say(messages.opening_line(state, blind, self.stepper.unmerged, self._no_screen or small))
             self._said.add(blind or "")
         if progress.position % state.round_steps == 0:
             self._close_round()

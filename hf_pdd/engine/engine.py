@@ -32,7 +32,7 @@ class Engine(Clock):
         model: The model to train, wrapped for DDP or not.
         loader: Its data set, sampler, collator and workers are all used. A stream needs `max_steps`.
         loss_fn: Takes a model and a batch, calls the one on the other, and returns the mean loss.
-        epochs: The length of the run.
+        epochs: The length of the run. Give this or `max_steps`.
         config: How rows are chosen. The default is the adaptive rule.
         accumulation: Batches for each optimizer step.
         max_steps: Replaces `epochs`, if given.
@@ -49,7 +49,7 @@ class Engine(Clock):
         model: nn.Module,
         loader: Any,
         loss_fn: LossFunction,
-        epochs: int = 1,
+        epochs: int | None = None,
         config: PDDConfig | None = None,
         *,
         accumulation: int = 1,
@@ -79,15 +79,30 @@ class Engine(Clock):
         if config.screen and no_screen:
             raise ValueError(f"screen=True cannot be met: {no_screen}. Remove screen.")
         round_steps = max(-(-source.epoch_batches // accumulation), 1)
-        steps, fixed_rows = max_steps or epochs * round_steps, has_fixed_rows(loader.dataset)
+        if not (steps := max_steps or (epochs or 0) * round_steps):
+            raise ValueError("Give the run's length, as epochs or as max_steps.")
+        fixed_rows = has_fixed_rows(loader.dataset)
         state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows)
         super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, log)
         self._uncalled = {"backward": "loss.backward()", "step": "optimizer.step()"}
+
+    @property
+    def total_steps(self) -> int:
+        """The run's optimizer steps, idle ones included: the length for a scheduler."""
+        return self.state.full_steps
+
+    def epochs(self) -> range:
+        """The indices of the epochs that remain. Call `steps` once for each."""
+        return range(self.epoch, self.state.rounds if self.state.progress.position < self.total_steps else 0)
 
     def steps(self) -> Iterator[list[Any]]:
         """What remains of this epoch: for each step of the full run, its batches. An idle step has none."""
         self.end_step()
         state, epoch = self.state, self.epoch
+        if not self.epochs():
+            raise RuntimeError(
+                f"All {self.total_steps:,} steps have been taken. Loop over Engine.epochs(), or give it more epochs."
+            )
         while self.epoch == epoch and state.progress.position < state.full_steps:
             yield (batches := self.next_step())
             if batches and self._uncalled:

@@ -11,6 +11,7 @@ UNSEEN_BACKWARD = "the training step does not call accelerator.backward, so its 
 HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches would shift the balance of classes"
 NO_CLASSES = "the model's output is not class scores"
 MIXED_ROWS = "the loss sets the rows of a batch against one another"
+SMALL_MODEL = "a forward pass saves too little on a model with under a million parameters"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
 _LITTLE = 0.8  # past this share of a full run, the last line says why
 
@@ -35,16 +36,14 @@ def opening_line(state: RunState, blind: str | None, unmerged: str | None, no_sc
         return f"{line} It cannot act in this run: it drops nothing before round {rule.full_rounds + 1}. {fix}."
     if unmerged:
         line += f" Steps are not merged: that needs SGD or the Adam family, and {unmerged} is left as it is."
-    if no_screen and isinstance(rule, WindowRule) and state.config.screen is None:
+    if no_screen and isinstance(rule, WindowRule) and state.config.screen is None and state.config.budget is None:
         line += f" It does not screen, so it cannot save in the first epoch: {no_screen}."
     return line
 
 
 def round_line(history: History, rounds: int) -> str:
     record = history[-1]
-    weakest = ", ".join(
-        f"{name if name.isprintable() else repr(name)} {score:.2f}" for name, score in history.hardest_classes(3)
-    )
+    weakest = ", ".join(f"{name!r} {score:.2f}" for name, score in history.hardest_classes(3))
     screened = f" and {record.screened:,} screened" if record.screened else ""
     line = (
         f"PDD round {record.round}/{rounds}: {record.datapoints:,} rows trained on{screened} "

@@ -119,7 +119,7 @@ def test_a_plain_loop_resumes_from_the_middle_of_a_window(tmp_path):
             model.load_state_dict(saved[0])
             optimizer.load_state_dict(saved[1])
             engine.load(tmp_path)
-        for _ in range(engine.epoch, 3):
+        for _ in engine.epochs():
             for step in engine.steps():
                 for batch in step:
                     engine.backward(batch)
@@ -169,13 +169,42 @@ def test_a_plain_loop_takes_several_optimizers_and_labels_at_any_index():
 )
 def test_a_plain_loop_that_goes_round_the_engine_stops_at_its_first_step(calls, message):
     loader = DataLoader(DATA, 16, collate_fn=default_data_collator)
-    engine = Engine(Net(), loader, lambda model, batch: model(**batch)["loss"])
+    engine = Engine(Net(), loader, lambda model, batch: model(**batch)["loss"], 1)
     steps = engine.steps()
     (batch,) = next(steps)
     with pytest.raises(RuntimeError, match=message):
         for _ in range(calls):
             engine.backward(batch)
         next(steps)
+
+
+@pytest.mark.parametrize(("length", "steps"), [({"epochs": 2}, [44, 44]), ({"max_steps": 50}, [44, 6])])
+def test_a_plain_loop_cannot_outrun_its_engine(length, steps):
+    model, loader = Net(), DataLoader(DATA, 16, collate_fn=default_data_collator)
+    engine, taken = Engine(model, loader, lambda model, batch: model(**batch)["loss"], **length), []
+    for epoch in engine.epochs():
+        taken.append(0)
+        for step in engine.steps():
+            taken[epoch] += 1
+            for batch in step:
+                engine.backward(batch)
+                engine.step(torch.optim.SGD(model.parameters(), 0))
+    assert taken == steps
+    assert engine.total_steps == sum(steps)
+    assert not engine.epochs()
+    with pytest.raises(RuntimeError, match=f"All {sum(steps)} steps have been taken"):
+        next(engine.steps())
+
+
+def test_an_engine_needs_the_runs_length():
+    with pytest.raises(ValueError, match="as epochs or as max_steps"):
+        Engine(Net(), DataLoader(DATA), None)
+
+
+@pytest.mark.parametrize(("settings", "said"), [({}, True), ({"screen": True}, False), ({"budget": 0.5}, False)])
+def test_the_first_line_says_when_a_small_model_cannot_save_in_the_first_epoch(tmp_path, capsys, settings, said):
+    trained(tmp_path, PDDConfig(**settings), data=DATA, num_train_epochs=1)
+    assert ("under a million parameters" in capsys.readouterr().out) == said
 
 
 def test_an_engine_names_a_config_of_the_wrong_type():

@@ -247,7 +247,7 @@ def test_logs_and_lines(tmp_path, capsys):
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("PDD")]
     assert len(lines) == 7
     assert "'adaptive'" in lines[0]
-    assert f"weakest f1: {trainer.pdd_hardest_classes(1)[0][0]} " in lines[5]
+    assert f"weakest f1: {trainer.pdd_hardest_classes(1)[0][0]!r} " in lines[5]
     assert {name for name, _ in trainer.pdd_hardest_classes()} == {"a", "b", "c"}
     assert f"{sum(sizes(trainer))} datapoints" in lines[6]
     assert "full run's 600" in lines[6]

@@ -281,7 +281,7 @@ def test_a_cache_and_an_adapter_that_follow_the_mode_are_put_back():
             return super().forward(x + self.cache[: self.size][: len(x)], labels)
 
     model, loader = Stateful(), torch.utils.data.DataLoader(blobs(), 16, collate_fn=transformers.default_data_collator)
-    bias, engine = model.head.bias.tolist(), Engine(model, loader, lambda m, batch: m(**batch)["loss"], config=SCREEN)
+    bias, engine = model.head.bias.tolist(), Engine(model, loader, lambda m, batch: m(**batch)["loss"], 1, SCREEN)
     for step in engine.steps():
         engine.backward(*step)
         engine.step(torch.optim.SGD(model.parameters(), 0))
