@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..introspect.model import class_names, has_batch_norm, screening_cost
+from ..introspect.model import class_names, has_batch_norm, reason_not_to_screen, screening_cost
 from ..selection.history import History
 from ..selection.rule import KeepAll, WindowRule
 from ..tasks.base import Stats
@@ -115,8 +115,8 @@ class Clock:
         self._in_step = False
         if not self._opened:
             self._opened, blind = True, self.stepper.observed.blind
-            small = messages.SMALL_MODEL if screening_cost(self.info.model, padded=False) >= 1 else None
-            self._say(messages.opening_line(state, blind, self.stepper.unmerged, self._no_screen or small))
+            no_screen = self._no_screen or reason_not_to_screen(self.info.model)
+            self._say(messages.opening_line(state, blind, self.stepper.unmerged, no_screen))
             self._said.add(blind or "")
         if progress.position % state.round_steps == 0:
             self._close_round()

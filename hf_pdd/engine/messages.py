@@ -11,7 +11,6 @@ UNSEEN_BACKWARD = "the training step does not call accelerator.backward, so its 
 HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches would shift the balance of classes"
 NO_CLASSES = "the model's output is not class scores"
 MIXED_ROWS = "the loss sets the rows of a batch against one another"
-SMALL_MODEL = "a forward pass saves too little on a model with under a million parameters"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
 _LITTLE = 0.8  # past this share of a full run, the last line says why
 

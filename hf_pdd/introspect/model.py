@@ -45,10 +45,18 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
+def reason_not_to_screen(model: nn.Module) -> str | None:
+    if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_PARAMETERS:
+        return "a forward pass saves too little on a model with under a million parameters"
+    if has_batch_norm(model):
+        return "with BatchNorm, thinning the first epoch costs accuracy and saves little"
+    return None
+
+
 def screening_cost(model: nn.Module, padded: bool) -> float:
     """A forward pass's share of a training step, by rule of thumb: measured time would make runs unrepeatable."""
-    if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_PARAMETERS:
-        return 1.0  # Fetching a row is most of the work.
+    if reason_not_to_screen(model):
+        return 1.0
     # A screen sorts sequences by length, which spares most of the padding that random batches have.
     return 0.2 if padded else 1 / 3
 

@@ -71,6 +71,14 @@ def test_no_screening(tmp_path, config, model, spread):
     assert (history.datapoints, history.screened) == (1600, 0)
 
 
+@pytest.mark.parametrize("screen", [None, True])
+def test_a_model_with_batch_norm_is_screened_only_on_request(tmp_path, capsys, screen):
+    config = PDDConfig(screen=screen)
+    history = trained(tmp_path, config, model=large(norm=True), data=DATA, num_train_epochs=1).pdd_history
+    assert (history.screened > 0) == (history.datapoints < 3000) == bool(screen)
+    assert ("with BatchNorm" in capsys.readouterr().out) != bool(screen)
+
+
 class Counting(Noisy):
     def __init__(self, rows):
         super().__init__(rows)
