@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from pathlib import Path
 
 import torch
@@ -15,12 +16,16 @@ def device_name() -> str:
     return torch.cuda.get_device_name() if GPU else "CPU"
 
 
-def description() -> str:
+def processor() -> str:
+    """A virtual machine gives one name to processors of very different speeds, so the family goes with it."""
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    processor = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())
+    facts = dict(re.findall(r"(.+?)\s*: (.*)", info.read_text() if info.exists() else ""))
+    return f"{facts['model name']} (family {facts['cpu family']})" if "cpu family" in facts else platform.machine()
+
+
+def description() -> str:
     device = device_name() if GPU else "no GPU"
     return (
-        f"{processor} {'with' if FAST_BF16 else 'without'} bf16, {os.cpu_count()} cores, {device}; "
+        f"{processor()} {'with' if FAST_BF16 else 'without'} bf16, {os.cpu_count()} cores, {device}; "
         f"PyTorch {torch.__version__}, {torch.get_num_threads()} thread(s)."
     )

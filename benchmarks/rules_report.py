@@ -24,8 +24,8 @@ KEY = """
 Scores are in percent. Differences are paired by seed, ± one standard error where there are several seeds.
 "Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
 divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
-jobs shared the machine, and count only the runs in the default rule's precision. Runs took one thread, but for those
-that are timed below. The processor above is that of the latest run: bf16 and fp32 runs had different ones.
+jobs shared the machine, and count only the runs with the precision and processor of the default rule's first.
+Runs took one thread, but for those that are timed below. The processor above is that of the latest run.
 CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
@@ -43,9 +43,9 @@ def mean(runs: list[Result], name: str) -> float:
     return fmean((run | run["test"] | {"cost": cost_of(run)})[name] for run in runs)
 
 
-def seconds(runs: list[Result], precision: str) -> str:
-    """Another precision means another processor, whose times cannot be compared."""
-    alike = [run for run in runs if run["precision"] == precision]
+def seconds(runs: list[Result], like: Result) -> str:
+    """Times compare only within one precision and processor."""
+    alike = [run for run in runs if all(run.get(key) == like.get(key) for key in ("precision", "processor"))]
     return f"{mean(alike, 'cpu_seconds'):.0f}" if alike else ""
 
 
@@ -82,7 +82,7 @@ def section(results: list[Result], workload: str) -> str:
             *(f"{mean(runs, key):.{digits}f}" for key, digits in extras.values()),
             *(f"{mean(runs, key):,.0f}" for key in ("datapoints", "screened")),
             f"{mean(full, 'cost') / mean(runs, 'cost'):.2f}×",
-            seconds(runs, ours[0]["precision"]),
+            seconds(runs, ours[0]),
         ]
         for name, runs in found.items()
     ]

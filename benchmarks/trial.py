@@ -15,7 +15,7 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from hf_pdd import PDDConfig, PDDTrainer
 
-from .hardware import FAST_BF16
+from .hardware import FAST_BF16, processor
 from .peers import PEERS
 from .workload import Data
 from .workloads import SGD, WORKLOADS
@@ -124,6 +124,7 @@ def run(trial: Trial, root: Path) -> dict[str, Any]:
     return {
         **vars(trial),
         "precision": "bf16" if trainer.args.bf16 else "fp32",
+        "processor": processor(),
         **rows,
         "cpu_seconds": round(cpu, 2),
         "wall_seconds": round(wall, 2),

@@ -216,7 +216,7 @@ WORKLOADS = {
     "sst2": _SST2,
     "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_first_layers, _dbpedia), 3, 3e-4, 32),
     "agnews": Workload("AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32),
-    "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64),
+    "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64, seeds=(0, 1, 2, 3, 4)),
     "fashion": _FASHION,
     "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
     "banking": _BANKING,
