@@ -97,16 +97,23 @@ def test_the_readmes_fine_tune_is_the_recorded_one():
     assert f"**{seconds['full'] / seconds['default']:.1f}× faster**" in readme
 
 
+def table_rows(text):
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", text))
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
 def test_the_readmes_figures_are_the_results():
     results = (ROOT / "benchmarks/results/rules.md").read_text()
-    table = (ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0]
-    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if re.match(r"\|.* \d+\.\d\d ", line)]
+    rows = table_rows((ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0])
     assert len(rows) > 4
-    for title, *cells in rows:
-        section = results.partition(f"## {title}\n")[2].partition("\n## ")[0]
-        own = section + "".join(line for line in results.splitlines() if line.startswith(f"| {title} "))
-        assert [
-            figure
-            for figure in re.findall(r"[-+]?\d+\.\d\d×?", " ".join(cells).replace("−", "-"))
-            if figure not in own
-        ] == [], title
+    for row in rows:
+        section = results.partition(f"## {row['Workload']}\n")[2].partition("\n## ")[0]
+        arms = {arm["Method"].partition(" (budget")[0]: arm for arm in table_rows(section)}
+        ours = arms["PDD, default rule"]
+        assert [cell.replace("−", "-") for cell in row.values()][1:] == [
+            re.search(r"(\d+) epoch", section)[1],
+            arms["Full run"]["Test"],
+            ours["Both − full"],
+            arms.get("Control", {}).get("Both − default", "—"),
+            ours["Cheaper"],
+        ]
