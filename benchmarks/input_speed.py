@@ -77,6 +77,7 @@ def main() -> None:
             (folder := Path(scratch, "small", str(index % 2))).mkdir(parents=True, exist_ok=True)
             Image.open(file).convert("RGB").resize((32, 32)).save(folder / f"{index}.png")
         small = Settings(cifar10.RECIPE, dataset=str(folder.parent), eval_dataset=str(folder.parent), **common)
+        small = small.but(**usual.SMALL_SETTINGS)
 
         large_passes = {
             "Usual PIL transforms": usual_pass(large, usual.LARGE),

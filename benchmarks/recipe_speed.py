@@ -150,7 +150,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Settings(cifar10.RECIPE, dataset=args.cifar10, output_dir=f"{scratch}/run", **QUIET)
-        recipe = recipe.but(image_size=32, shift=4)  # as the ordinary script has them
+        recipe = recipe.but(**usual.SMALL_SETTINGS)
         recipe = recipe.but(max_train_samples=args.rows, max_eval_samples=args.rows, num_train_epochs=args.rounds)
         write_page(
             args.out,

@@ -1,12 +1,14 @@
 """The usual input path of a Trainer script: `with_transform`, and PIL transforms on one image at a time."""
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torchvision import transforms
 
 LARGE = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
 SMALL = [transforms.RandomCrop(32, padding=4, padding_mode="reflect"), transforms.RandomHorizontalFlip()]
+SMALL_SETTINGS = {"image_size": 32, "shift": 4}
+"""The same work for a recipe."""
 
 
 def per_image(rows: Dataset, labels, augmentation: list) -> Dataset:
@@ -21,7 +23,8 @@ def per_image(rows: Dataset, labels, augmentation: list) -> Dataset:
             "labels": batch["labels"],
         }
 
-    return rows.select_columns(column).add_column("labels", labels).with_transform(apply)
+    rows = rows.select_columns(column).cast_column(column, Image())
+    return rows.add_column("labels", labels).with_transform(apply)
 
 
 def collate(rows: list[dict]) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ import pytest
 from accelerate.state import AcceleratorState
 from toys import blobs, sizes, trained
 
-from benchmarks import gpu
+from benchmarks import gpu, input_speed
 from benchmarks.peers import InfoBatch, OrderDP, SelectiveBackprop
 from hf_pdd import PDDConfig
 
@@ -21,6 +21,14 @@ def test_the_gpu_benchmark_has_a_small_form(tmp_path, monkeypatch):
     page = (tmp_path / "page.md").read_text()
     assert len(re.findall(r"^\| (BERT|ViT|ResNet).*( +\| \d+\.\d\d *){3}", page, re.MULTILINE)) == 3
     assert "JPEGs from the cache" in page and "| Control" in page
+
+
+def test_the_input_benchmark_times_every_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "__spec__", input_speed.__spec__, raising=False)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--images", "24", "--repeats", "1", "--out", str(tmp_path / "page.md")])
+    input_speed.main()
+    assert len(re.findall(r"\| \d+\.\d\d× ", (tmp_path / "page.md").read_text())) == 7
 
 
 @pytest.mark.parametrize(("rounds", "whole"), [(20, [1, 18, 19, 20]), (10, [1, 9, 10])])
