@@ -183,11 +183,11 @@ def cuda_tests() -> str:
     ]
 
 
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = parser_for(__doc__, "gpu" if GPU else "gpu_on_a_cpu")
     parser.add_argument("--small", action="store_true", default=not GPU)
     parser.add_argument("--data", type=Path)
-    options = parser.parse_args(argv)
+    options = parser.parse_args()
     small = options.small
     batch, steps = (4, 8) if small else (64, 40)
     with tempfile.TemporaryDirectory() as folder:

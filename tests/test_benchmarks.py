@@ -13,22 +13,30 @@ from benchmarks.peers import InfoBatch, OrderDP, SelectiveBackprop
 from hf_pdd import PDDConfig
 
 
-def test_the_gpu_benchmark_has_a_small_form(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "__spec__", gpu.__spec__, raising=False)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
-    gpu.main(["--small", "--out", str(tmp_path / "page.md")])
+@pytest.fixture
+def page_of(tmp_path, monkeypatch):
+    """Runs a benchmark as `python -m` would, and gives its page."""
+
+    def run(module, *flags):
+        monkeypatch.setattr(sys.modules["__main__"], "__spec__", module.__spec__, raising=False)
+        monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
+        monkeypatch.setattr(sys, "argv", ["", *flags, "--out", str(tmp_path / "page.md")])
+        module.main()
+        return (tmp_path / "page.md").read_text()
+
+    return run
+
+
+def test_the_gpu_benchmark_has_a_small_form(page_of):
+    page = page_of(gpu, "--small")
     AcceleratorState._reset_state(reset_partial_state=True)
-    page = (tmp_path / "page.md").read_text()
     assert len(re.findall(r"^\| (BERT|ViT|ResNet).*( +\| \d+\.\d\d *){3}", page, re.MULTILINE)) == 3
     assert "JPEGs from the cache" in page and "| Control" in page
 
 
-def test_the_input_benchmark_times_every_path(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.modules["__main__"], "__spec__", input_speed.__spec__, raising=False)
-    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
-    monkeypatch.setattr(sys, "argv", ["", "--images", "24", "--repeats", "1", "--out", str(tmp_path / "page.md")])
-    input_speed.main()
-    assert len(re.findall(r"\| \d+\.\d\d× ", (tmp_path / "page.md").read_text())) == 7
+def test_the_input_benchmark_times_every_path(page_of):
+    page = page_of(input_speed, "--images", "24", "--repeats", "1")
+    assert len(re.findall(r"\| \d+\.\d\d× ", page)) == 7
 
 
 @pytest.mark.parametrize(("rounds", "whole"), [(20, [1, 18, 19, 20]), (10, [1, 9, 10])])
