@@ -25,7 +25,8 @@ Scores are in percent. Differences are paired by seed, ± one standard error whe
 "Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
 divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
 jobs shared the machine, and count only the runs with the precision and processor of the default rule's first.
-Runs took one thread, but for those that are timed below. The processor above is that of the latest run.
+Runs took one thread, but for those that are timed below. The processor and PyTorch above are the latest run's: all
+bf16 runs, and the tasks without classes, had PyTorch 2.14.
 CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
 """
 
