@@ -205,7 +205,7 @@ def _crowded_scenes(root: Path) -> Data:
     return Data(*_scenes(root, 4000, crowded=True), scenes.segformer, score=scoring.segmentation)
 
 
-SIX_SEEDS = tuple(range(6))  # where three leave the gap to the full run in doubt
+FIVE_SEEDS = tuple(range(5))  # where three leave the gap to the full run in doubt
 _FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
 _SST2 = Workload("SST-2, two layers of MiniLM", partial(_first_layers, read_sst2), 3, 3e-4, 32)
 _BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH)
@@ -213,13 +213,15 @@ _BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH)
 WORKLOADS = {
     "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, read_sst2), 1, 1e-4, 32),
     "sst2_subset": Workload(
-        "20,000 rows of SST-2, MiniLM-L6", partial(_ordinary_script, _sst2_subset), 3, 1e-4, 32, seeds=SIX_SEEDS
+        "20,000 rows of SST-2, MiniLM-L6", partial(_ordinary_script, _sst2_subset), 3, 1e-4, 32, seeds=FIVE_SEEDS
     ),
     "dbpedia_whole": Workload("DBpedia, MiniLM-L6", partial(_ordinary_script, _dbpedia), 3, 1e-4, 32),
     "sst2": _SST2,
     "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_first_layers, _dbpedia), 3, 3e-4, 32),
-    "agnews": Workload("AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32, seeds=SIX_SEEDS),
-    "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64, seeds=(0, 1, 2, 3, 4)),
+    "agnews": Workload(
+        "AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32, seeds=FIVE_SEEDS
+    ),
+    "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64, seeds=FIVE_SEEDS),
     "fashion": _FASHION,
     "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
     "banking": _BANKING,

@@ -23,6 +23,7 @@ class Planner:
     state: RunState
     source: Source
     batch_norm: bool
+    embeddings: bool
 
     def left(self) -> float:
         """What remains of the budget."""
@@ -142,7 +143,7 @@ class Planner:
         owners = window.owners(state.layout) if self.source.uniform else np.zeros(len(rows), int)
         if state.selector is not None:
             candidates = state.selector.candidates(state.progress.number, window.start, rows, owners)
-            return replace(candidates, batch_norm=self.batch_norm)
+            return replace(candidates, batch_norm=self.batch_norm, embeddings=self.embeddings)
         no, none, rng = np.zeros(len(rows), bool), np.zeros(0, int), np.random.default_rng([state.seed, window.start])
         return Candidates(state.progress.number, state.rounds, rows, owners, no, no, (none, none), none, none, rng, {})
 

@@ -112,6 +112,8 @@ class Candidates:
     """Seeded by the run's seed and the step."""
     memory: dict[str, np.ndarray]
     """As `Observations.memory`."""
+    embeddings: bool = False
+    """Whether the model trains an embedding table."""
     batch_norm: bool = False
     """Whether the model normalises by its batch's statistics."""
     needed: np.ndarray | None = None

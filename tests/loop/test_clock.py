@@ -252,6 +252,17 @@ def test_a_sampler_that_changes_its_length_is_no_saving(tmp_path, lengths):
     assert history.datapoints == history.full_datapoints == (40 + 48 + 48 if lengths[0] == 40 else 240)
 
 
+@pytest.mark.parametrize(("epochs", "share"), [(3, 1 / 2), (5, 1 / 4)])
+def test_every_row_comes_round_again_where_embeddings_are_trained(tmp_path, epochs, share):
+    def last_round(trainable):
+        model = Net()
+        model.words = torch.nn.Embedding(2, 2).requires_grad_(trainable)
+        history = trained(tmp_path, model=model, data=blobs(2000, spread=0.45), num_train_epochs=epochs).pdd_history
+        return history[-1].datapoints
+
+    assert last_round(False) < 2000 * share <= last_round(True)
+
+
 def test_batch_norm_keeps_a_share_of_every_round_in_a_short_run(tmp_path):
     data = blobs(2000, spread=0.45)
     plain, normed = (trained(tmp_path, model=Net(norm=norm), data=data, num_train_epochs=3) for norm in (False, True))
