@@ -38,6 +38,18 @@ class SmallFCN(nn.Module):
         return {"loss": nn.functional.cross_entropy(_doubled(logits), labels), "logits": logits}
 
 
+def crop_last_stage(network: nn.Module) -> nn.Module:
+    """A timm ResNet that trains as before on images of up to 32 px, in half a CPU's time.
+
+    Its last stage is then one pixel wide, so all but the centre of its kernels meets only padding.
+    """
+    for conv in network.get_submodule("timm_model.layer4").modules():
+        if isinstance(conv, nn.Conv2d) and conv.kernel_size == (3, 3) and conv.stride == (1, 1):
+            conv.weight = nn.Parameter(conv.weight.detach()[..., 1:2, 1:2].clone())
+            conv.kernel_size, conv.padding = (1, 1), (0, 0)
+    return network
+
+
 def _block(channels: int, width: int, stride: int) -> list[nn.Module]:
     return [nn.Conv2d(channels, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width), nn.ReLU(True)]
 

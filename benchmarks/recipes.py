@@ -4,7 +4,7 @@ DATA is as for benchmarks.rules. Each result is saved as it ends, and an interru
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from hf_pdd.runner.run import prepare
 
 from .hardware import FAST_BF16, GPU, device_name
 from .markdown import RESULTS, parser_for, write_page
+from .networks import crop_last_stage
 
 LOG = RESULTS / "recipes.jsonl"
 KEPT = ("eval_accuracy", "datapoints", "pdd_screened", "pdd_rounds", "steps", "train_runtime")
@@ -65,7 +66,11 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
     if arm == "control":
         full, ours = (result_of(name, other, seed, data, runs_dir) for other in ("full", "pdd"))
         settings = control_of(settings, full, cost_of(ours))
-    results = run_once(settings, prepare(settings), plain=arm != "pdd")
+    workload = prepare(settings)
+    if not GPU and settings.values["image_size"] <= 32:
+        build = workload.build_model
+        workload = replace(workload, build_model=lambda names: crop_last_stage(build(names)))
+    results = run_once(settings, workload, plain=arm != "pdd")
     result = key | {"device": device_name()} | {name: results[name] for name in KEPT if name in results}
     with LOG.open("a") as log:
         log.write(json.dumps(result) + "\n")

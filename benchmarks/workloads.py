@@ -19,7 +19,7 @@ from hf_pdd.vision.decode import decode_image
 from hf_pdd.vision.mixin import ImageBatchMixin
 
 from . import scenes, scoring
-from .networks import SmallCNN, SmallFCN
+from .networks import SmallCNN, SmallFCN, crop_last_stage
 from .task_workloads import TASK_WORKLOADS
 from .workload import BY_LENGTH, MINILM, Data, Workload, first_token_only, held_out, hold_out, read_sst2, two_layers
 
@@ -68,16 +68,7 @@ def _fine_tuning(root: Path) -> Data:
     data = _images(
         "cifar10", root, lambda rows: _subset(rows, np.random.default_rng(1).permutation(len(rows))[:10_000])
     )
-
-    def model() -> torch.nn.Module:
-        network = _resnet18()
-        # The last stage is one pixel wide, so all but the centre of these kernels meets only padding: half the work.
-        first, second = network.timm_model.layer4
-        for conv in (first.conv2, second.conv1, second.conv2):
-            conv.weight, conv.padding = torch.nn.Parameter(conv.weight.detach()[..., 1:2, 1:2].clone()), (0, 0)
-        return network.to(memory_format=torch.channels_last)
-
-    return replace(data, model=model)
+    return replace(data, model=lambda: crop_last_stage(_resnet18()).to(memory_format=torch.channels_last))
 
 
 def _eurosat(root: Path) -> Data:
@@ -238,6 +229,9 @@ WORKLOADS = {
         "Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128, seeds=(0, 1)
     ),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
+    "short_random": replace(
+        _BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}, seeds=FIVE_SEEDS
+    ),
     "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH),
     "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=BY_LENGTH),
     "segmentation": Workload("Synthetic scenes, items apart (segmentation)", _clear_scenes, 20, 5e-3, 32, "mean IoU"),
