@@ -104,7 +104,7 @@ class Planner:
         count = int(np.ceil(wanted / step - 1e-9)) * step
         most = np.inf if state.config.budget is None else self._affordable(window)
         if count >= available and sum(everything) <= most:
-            return window.fill(rows, everything)
+            return window.fill(self._unthinned(candidates), everything)
 
         count = int(min(count, available, most // groups if most < np.inf else most))
         if uniform and count % layout.batch_size < layout.smallest_batch:
@@ -120,6 +120,15 @@ class Planner:
         else:
             sizes = batch_sizes(count, layout, self._limits(window, chosen[order]))
         return window.fill(rows[chosen[order]], sizes, weights[order] if window.merged > 1 else None)
+
+    def _unthinned(self, candidates: Candidates) -> np.ndarray:
+        """All of a window's rows, its whole steps batched by length. In the first round that would cost accuracy."""
+        layout, rows = self.state.layout, candidates.rows
+        whole = len(rows) - len(rows) % layout.step_rows
+        sortable = candidates.round > 1 and candidates.needed is None and self._trusted
+        if not sortable or (lengths := self._lengths(rows[:whole])) is None:
+            return rows
+        return np.append(rows[deal(candidates.processes[:whole], layout, lengths, candidates.rng)], rows[whole:])
 
     @property
     def _trusted(self) -> bool:
@@ -168,9 +177,10 @@ class Planner:
         return None if self.source.uniform else np.repeat(window.sizes, window.sizes)[kept]
 
     def _lengths(self, rows: np.ndarray) -> np.ndarray | None:
-        """The lengths to batch `rows` by, where that is possible and changes no row's share of the loss."""
+        """The lengths to batch `rows` by, where that keeps each row's share of the loss and the classes mixed."""
         state = self.state
         if state.selector is None or state.task is None or not state.task.per_row_loss or not self.source.any_order:
             return None
         lengths = state.selector.table.lengths[rows]
-        return lengths if lengths[lengths > 0].size and np.ptp(lengths[lengths > 0]) else None
+        vary = len(np.unique(lengths[lengths > 0])) > 1
+        return lengths if vary and not state.selector.length_tells_class(rows) else None

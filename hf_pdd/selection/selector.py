@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .groups import intraclass_correlation
 from .history import RoundRecord
 from .rule import Candidates, Observations, Rule, Selection, WindowRule
 from .scores import METRICS, class_scores
@@ -18,6 +19,8 @@ Scorer = Callable[[Tally, np.ndarray, np.ndarray], np.ndarray]
 _RECENT_ROWS = 128
 # Once this many fingerprints in a row have matched, the data set has no random transform that could explain a change.
 _STEADY = 16
+# Of length and class. Past it, batches of like length are too near to batches of one class, which cost accuracy.
+_MOST_CORRELATION, _SAMPLE_ROWS = 0.08, 2048
 
 
 class Selector:
@@ -110,6 +113,13 @@ class Selector:
             memory=self.memory,
             needed=self.tally.predictions[rows] < 0 if self.classless else None,  # type: ignore[index]
         )
+
+    def length_tells_class(self, rows: np.ndarray) -> bool:
+        """Judged on `rows` and a sample of all others, since one window alone is too noisy."""
+        rows = np.union1d(rows, np.arange(0, self.num_rows, self.num_rows // _SAMPLE_ROWS + 1))
+        rows = rows[self.table.lengths[rows] > 0]
+        positions, classes = self.tally.members(rows)
+        return intraclass_correlation(self.table.lengths[rows[positions]], classes) > _MOST_CORRELATION
 
     def close_window(self, rows: np.ndarray) -> None:
         """Score on all the window's candidates: those that were trained on are harder than the rest."""

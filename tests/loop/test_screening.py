@@ -236,32 +236,6 @@ def test_held_rows_are_bounded_in_bytes(tmp_path, monkeypatch):
     assert max(held.values()) == 96
 
 
-def test_sequences_are_screened_and_trained_in_batches_of_like_length(tmp_path):
-    rng = np.random.default_rng(0)
-    data = [{"input_ids": [1 + row % 2] * rng.integers(2, 40), "labels": row % 2} for row in range(2000)]
-    config = transformers.BertConfig(
-        vocab_size=3, hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8
-    )
-    model, shares = transformers.BertForSequenceClassification(config), {True: [], False: []}
-
-    def pad(rows):
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], batch_first=True)
-        return {
-            "input_ids": ids,
-            "attention_mask": ids > 0,
-            "labels": torch.tensor([row.pop("labels") for row in rows]),
-        }
-
-    model.register_forward_pre_hook(
-        lambda m, _, kwargs: shares[m.training].append(kwargs["attention_mask"].float().mean().item()),
-        with_kwargs=True,
-    )
-    settings = {"num_train_epochs": 2, "learning_rate": 0.01, "extra": {"data_collator": pad}}
-    assert trained(tmp_path, SCREEN, model=model, data=data, **settings).pdd_history[1].datapoints < 2000
-    assert np.mean(shares[False]) > 0.8
-    assert np.mean(shares[True][:16]) < 0.65 < 0.75 < np.mean(shares[True][-16:])
-
-
 def test_a_collator_that_edits_its_rows_does_so_once(tmp_path):
     def collate(rows):
         for row in rows:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import fields
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from hf_pdd import History, PDDConfig, RoundRecord, Rule, Selection
 from hf_pdd.selection.budget import affordable, allowance
-from hf_pdd.selection.groups import ranks_within
+from hf_pdd.selection.groups import intraclass_correlation, ranks_within
 from hf_pdd.selection.paper import PaperRule, residue_size
 from hf_pdd.selection.scores import class_scores
 from hf_pdd.selection.selector import Selector
@@ -112,6 +113,16 @@ def test_sparse_cells_match_a_dense_table(seed):
 @given(st.lists(st.sampled_from([0, 1, 255, 256, 70_000])))
 def test_ranks_within_groups(groups):
     assert ranks_within(np.array(groups, int)).tolist() == [groups[:i].count(group) for i, group in enumerate(groups)]
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from([1, 2, 255]), st.sampled_from([0, 1, 70_000])), max_size=30))
+def test_intraclass_correlation_counts_pairs(entries):
+    alike = [a[1] == b[1] for a, b in combinations(entries, 2)]
+    together = [a[1] == b[1] for a, b in combinations(entries, 2) if a[0] == b[0]]
+    expected = (np.mean(together) - np.mean(alike)) / (1 - np.mean(alike)) if together and not all(alike) else 0
+    groups, classes = np.array(entries, np.int32).reshape(-1, 2).T
+    assert intraclass_correlation(groups.astype(np.uint8), classes) == pytest.approx(expected)
 
 
 @quick
