@@ -2,6 +2,8 @@
 
 import numpy as np
 
+_PRIOR_ROWS = 4
+
 
 def ranks_within(groups: np.ndarray) -> np.ndarray:
     """For each entry, how many earlier entries belong to the same group."""
@@ -13,15 +15,15 @@ def ranks_within(groups: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def intraclass_correlation(groups: np.ndarray, classes: np.ndarray) -> float:
-    """How often two entries of one group share a class: 0 if as often as any two entries do, and 1 if always."""
+def intraclass_correlations(groups: np.ndarray, members: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """For each class, how often its rows' neighbours in their `groups` hold it too: 0 if by chance, and 1 if always.
 
-    def pairs(keys: np.ndarray) -> int:
-        counts = np.unique_counts(keys).counts
-        return int(counts @ (counts - 1))
-
-    anywhere, alike, together = len(classes) * (len(classes) - 1), pairs(classes), pairs(groups)
-    if not together or alike == anywhere:
-        return 0.0
-    both, chance = pairs(classes.astype(np.int64) << 32 | groups), alike / anywhere
-    return (both / together - chance) / (1 - chance)
+    `members` pairs rows with their classes. Small classes are shrunk towards 0, since chance alone can group them.
+    """
+    rows, classes = members
+    cells = np.unique_all(classes.astype(np.int64) << 32 | groups[rows])
+    sizes, neighbours = np.bincount(classes), np.bincount(groups)[groups[rows]] - 1
+    chance = (sizes[classes] - 1) / max(len(groups) - 1, 1)
+    alike = (cells.counts[cells.inverse_indices] - 1) / np.maximum(neighbours, 1)
+    excess = np.where(neighbours > 0, alike - chance, 0) / np.maximum(1 - chance, 1e-9)
+    return np.bincount(classes, excess) / (sizes + _PRIOR_ROWS)

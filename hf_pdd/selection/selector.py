@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .groups import intraclass_correlation
+from .groups import intraclass_correlations
 from .history import RoundRecord
 from .rule import Candidates, Observations, Rule, Selection, WindowRule
 from .scores import METRICS, class_scores
@@ -19,8 +19,9 @@ Scorer = Callable[[Tally, np.ndarray, np.ndarray], np.ndarray]
 _RECENT_ROWS = 128
 # Once this many fingerprints in a row have matched, the data set has no random transform that could explain a change.
 _STEADY = 16
-# Of length and class. Past it, batches of like length are too near to batches of one class, which cost accuracy.
-_MOST_CORRELATION, _SAMPLE_ROWS = 0.08, 2048
+# Of length and class. Past them, batches of like length are too near to batches of one class, which cost accuracy.
+_MOST_MEAN_CORRELATION, _MOST_CORRELATION = 0.08, 0.3
+_SAMPLE_ROWS = 2048
 
 
 class Selector:
@@ -118,8 +119,9 @@ class Selector:
         """Judged on `rows` and a sample of all others, since one window alone is too noisy."""
         rows = np.union1d(rows, np.arange(0, self.num_rows, self.num_rows // _SAMPLE_ROWS + 1))
         rows = rows[self.table.lengths[rows] > 0]
-        positions, classes = self.tally.members(rows)
-        return intraclass_correlation(self.table.lengths[rows[positions]], classes) > _MOST_CORRELATION
+        members = self.tally.members(rows)
+        found = intraclass_correlations(self.table.lengths[rows], members)[members[1]]
+        return bool(found.size) and (found.mean() > _MOST_MEAN_CORRELATION or found.max() > _MOST_CORRELATION)
 
     def close_window(self, rows: np.ndarray) -> None:
         """Score on all the window's candidates: those that were trained on are harder than the rest."""

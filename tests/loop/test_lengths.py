@@ -19,16 +19,17 @@ def pad(rows):
     return {"input_ids": ids, "attention_mask": ids > 0, "labels": labels}
 
 
-def batches_of(tmp_path, config, longer=0, **settings):
-    """The history, and each round's training batches; screened ones are under 0. Class 1 is `longer` than class 0."""
+def batches_of(tmp_path, config, longer=0, classes=2, **settings):
+    """The history, and each round's training batches; screened ones are under 0. Class 1 is `longer` than the rest."""
     rng = np.random.default_rng(0)
     data = [
-        {"input_ids": [1 + row % 2] * (rng.integers(2, 40) + row % 2 * longer), "labels": row % 2}
-        for row in range(ROWS)
+        {"input_ids": [1 + label] * (rng.integers(2, 40) + longer * (label == 1)), "labels": label}
+        for label in (row % classes for row in range(ROWS))
     ]
     transformers.set_seed(0)
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
-    model, seen = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=3, **shape)), []
+    bert = transformers.BertConfig(vocab_size=classes + 1, num_labels=classes, **shape)
+    model, seen = transformers.BertForSequenceClassification(bert), []
     model.register_forward_pre_hook(lambda m, _, kwargs: seen.append((m.training, kwargs)), with_kwargs=True)
     settings |= {"num_train_epochs": 2, "learning_rate": 0.01, "extra": {"data_collator": pad}}
     history = trained(tmp_path, config, model=model, data=data, **settings).pdd_history
@@ -65,8 +66,8 @@ def test_a_rule_that_only_observes_keeps_random_batches(tmp_path):
     assert filled(batches_of(tmp_path, PDDConfig(rule="none"))[1][2]) < 0.65
 
 
-@pytest.mark.parametrize(("residue", "thinned"), [(0.03, True), (1, False)])
-def test_batches_stay_mixed_where_length_tells_the_class(tmp_path, residue, thinned):
-    history, rounds = batches_of(tmp_path, PDDConfig(residue=residue, screen=True), longer=40)
+@pytest.mark.parametrize(("residue", "thinned", "classes"), [(0.03, True, 2), (1, False, 2), (1, False, 16)])
+def test_batches_stay_mixed_where_length_tells_a_class(tmp_path, residue, thinned, classes):
+    history, rounds = batches_of(tmp_path, PDDConfig(residue=residue, screen=True), longer=40, classes=classes)
     assert (history[1].datapoints < ROWS) == thinned
-    assert all(len(batch["labels"].unique()) == 2 for batch in rounds[2])
+    assert all(len(batch["labels"].unique()) > 1 for batch in rounds[2])

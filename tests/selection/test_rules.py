@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from dataclasses import fields
-from itertools import combinations
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from hf_pdd import History, PDDConfig, RoundRecord, Rule, Selection
 from hf_pdd.selection.budget import affordable, allowance
-from hf_pdd.selection.groups import intraclass_correlation, ranks_within
+from hf_pdd.selection.groups import intraclass_correlations, ranks_within
 from hf_pdd.selection.paper import PaperRule, residue_size
 from hf_pdd.selection.scores import class_scores
 from hf_pdd.selection.selector import Selector
@@ -115,14 +114,25 @@ def test_ranks_within_groups(groups):
     assert ranks_within(np.array(groups, int)).tolist() == [groups[:i].count(group) for i, group in enumerate(groups)]
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("tags", [0, 8])
+def test_one_class_with_a_length_of_its_own_is_found_among_many(seed, tags):
+    rng = np.random.default_rng(seed)
+    labels = np.arange(2000) % 20
+    held = np.column_stack([np.eye(20, dtype=bool)[labels], rng.random((2000, tags)) < 0.3])
+    lengths = rng.integers(100, 130, 2000).astype(np.uint8)
+    assert abs(intraclass_correlations(lengths, np.nonzero(held))).max() < 0.03
+    lengths[labels == 3] = 255
+    found = intraclass_correlations(lengths, np.nonzero(held))
+    assert found[3] > 0.95 and abs(np.delete(found, 3)).max() < 0.03
+
+
 @quick
-@given(st.lists(st.tuples(st.sampled_from([1, 2, 255]), st.sampled_from([0, 1, 70_000])), max_size=30))
-def test_intraclass_correlation_counts_pairs(entries):
-    alike = [a[1] == b[1] for a, b in combinations(entries, 2)]
-    together = [a[1] == b[1] for a, b in combinations(entries, 2) if a[0] == b[0]]
-    expected = (np.mean(together) - np.mean(alike)) / (1 - np.mean(alike)) if together and not all(alike) else 0
+@given(st.lists(st.tuples(st.sampled_from([1, 2, 255]), st.sampled_from([0, 1, 700])), max_size=30))
+def test_intraclass_correlations_are_finite_and_at_most_one(entries):
     groups, classes = np.array(entries, np.int32).reshape(-1, 2).T
-    assert intraclass_correlation(groups.astype(np.uint8), classes) == pytest.approx(expected)
+    found = intraclass_correlations(groups.astype(np.uint8), (np.arange(len(classes)), classes))
+    assert np.isfinite(found).all() and (found <= 1).all()
 
 
 @quick
