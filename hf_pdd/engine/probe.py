@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import Unsupported
+from ..introspect.coupling import couples_rows
 from ..introspect.graph import Edge, LossGraph, end_of, flows_through, origin, trace
 from ..introspect.labels import find_labels
 from ..introspect.model import infer_task
@@ -108,6 +109,8 @@ class Probe:
     obstacle: Unsupported | None = None
     _scored: tuple[Tensor, Tensor, Tensor] | None = None
     handles: list[Any] = field(default_factory=list)
+    static_graph: bool = False
+    """DDP then takes the first backward pass for the real one."""
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
@@ -115,6 +118,7 @@ class Probe:
         self.follow(self.batch)
         # DDP's outputs hide where they came from.
         hooked = model.module if isinstance(model, DistributedDataParallel) else model
+        self.static_graph = hooked is not model and bool(model.static_graph)
         self.handles.append(hooked.register_forward_hook(ForwardHook(self), with_kwargs=True))
         try:
             yield
@@ -207,6 +211,14 @@ class Probe:
                     self._intercept(each, edge)
         self.graph = graph
         return graph
+
+    def couples_rows(self, loss: Tensor) -> bool:
+        """After `on_loss`. Only tried on a few scores for each row, where two more backward passes cost little."""
+        graph = self.graph
+        if graph is None or graph.hidden or not graph.built_in or self.static_graph or not graph.reached:
+            return False
+        small = all(len(self.shapes.get(edge, ())) in (1, 2) for edge in graph.reached)
+        return small and couples_rows(loss, graph.reached, self._by_row)
 
     def add_gradient(self, edge: Edge, gradient: Tensor) -> None:
         assert self.info.task is not None

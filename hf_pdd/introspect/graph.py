@@ -65,6 +65,11 @@ class LossGraph(NamedTuple):
         """Whether the loss takes products of rows with one another, as for in-batch negatives."""
         return any(name.startswith(("Mm", "Bmm", "Addmm", "Mv", "Cdist", "EuclideanDist")) for name in self.formula)
 
+    @property
+    def built_in(self) -> bool:
+        """Whether torch itself differentiates every operation, so that an extra backward pass has no side effect."""
+        return all(name[-1].isdigit() for name in self.formula)
+
 
 def trace(loss: Tensor, outputs: Collection[Edge]) -> LossGraph:
     """Follow `loss` back to the model's `outputs`."""

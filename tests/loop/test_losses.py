@@ -166,3 +166,42 @@ def test_the_model_can_be_pickled_in_a_step(tmp_path):
     trained(tmp_path, cls=Saving, num_train_epochs=1)
     file.seek(0)
     assert torch.load(file, weights_only=False)(torch.zeros(2, 5))["logits"].shape == (2, 3)
+
+
+def pairwise(logits, labels):
+    return functional.softplus(logits[labels != 0, 0][None] - logits[labels == 0, 0][:, None]).sum() / 64
+
+
+def listwise(logits, labels):
+    return -(functional.one_hot(labels, 3) * logits.log_softmax(0)).mean()
+
+
+def soft_f1(logits, labels):
+    scores, held = logits.softmax(1), functional.one_hot(labels, 3)
+    return 1 - (2 * (scores * held).sum(0) / (scores + held).sum(0)).mean()
+
+
+def root_of_the_mean(logits, labels):
+    return functional.cross_entropy(logits, labels).sqrt()
+
+
+def shifted(logits, labels):
+    return functional.cross_entropy(logits - logits.max(), labels)
+
+
+def hinge(logits, labels):
+    return functional.multi_margin_loss(logits, labels)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("loss", [pairwise, listwise, soft_f1, root_of_the_mean, shifted, hinge])
+def test_a_loss_that_compares_rows_without_a_matrix_product_is_trained_as_by_trainer(tmp_path, capsys, loss, bf16):
+    def run(cls):
+        model = Net()
+        model.criterion = loss
+        return trained(tmp_path, cls=cls, model=model, data=DATA, num_train_epochs=2, bf16=bf16)
+
+    ours, compares = run(PDDTrainer), loss in (pairwise, listwise, soft_f1)
+    assert ("against one another" in capsys.readouterr().out) == compares
+    if compares:
+        assert same_weights(ours, run(Trainer))
