@@ -45,8 +45,8 @@ def has_batch_norm(model: nn.Module) -> bool:
     return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
 
 
-def trains_embeddings(model: nn.Module) -> bool:
-    return any(isinstance(module, nn.Embedding) and module.weight.requires_grad for module in model.modules())
+def has_embeddings(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.Embedding) for module in model.modules())
 
 
 def reason_not_to_screen(model: nn.Module) -> str | None:

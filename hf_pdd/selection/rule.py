@@ -113,7 +113,7 @@ class Candidates:
     memory: dict[str, np.ndarray]
     """As `Observations.memory`."""
     embeddings: bool = False
-    """Whether the model trains an embedding table."""
+    """Whether the model has an embedding table, frozen or not, as one for text does."""
     batch_norm: bool = False
     """Whether the model normalises by its batch's statistics."""
     needed: np.ndarray | None = None

@@ -253,14 +253,15 @@ def test_a_sampler_that_changes_its_length_is_no_saving(tmp_path, lengths):
 
 
 @pytest.mark.parametrize(("epochs", "share"), [(3, 1 / 2), (5, 1 / 4)])
-def test_every_row_comes_round_again_where_embeddings_are_trained(tmp_path, epochs, share):
-    def last_round(trainable):
+def test_every_row_comes_round_again_in_a_model_with_embeddings(tmp_path, epochs, share):
+    def last_round(words):
         model = Net()
-        model.words = torch.nn.Embedding(2, 2).requires_grad_(trainable)
+        model.words = words
         history = trained(tmp_path, model=model, data=blobs(2000, spread=0.45), num_train_epochs=epochs).pdd_history
         return history[-1].datapoints
 
-    assert last_round(False) < 2000 * share <= last_round(True)
+    frozen, trainable = (last_round(torch.nn.Embedding(2, 2).requires_grad_(flag)) for flag in (False, True))
+    assert last_round(None) < 2000 * share <= min(frozen, trainable)
 
 
 def test_batch_norm_keeps_a_share_of_every_round_in_a_short_run(tmp_path):

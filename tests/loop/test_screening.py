@@ -26,7 +26,7 @@ DATA = blobs(3000, spread=0.5)
 def large(**kwargs):
     """A model with enough parameters for screening to be worth a thought."""
     model = Net(**kwargs)
-    model.unused = torch.nn.Embedding(1000, 1000).requires_grad_(False)
+    model.unused = torch.nn.Linear(1000, 1000).requires_grad_(False)
     return model
 
 
