@@ -112,7 +112,7 @@ def main() -> None:
     write_page(
         options.out,
         "The recipes on real data",
-        "Accuracy is on the recipe's evaluation split. Seconds are rough, since other jobs shared the machine.",
+        "Accuracy is on the recipe's evaluation split. Seconds do not compare, since the runs had different machines.",
         *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 
