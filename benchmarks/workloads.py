@@ -229,9 +229,7 @@ WORKLOADS = {
         "Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128, seeds=(0, 1)
     ),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
-    "short_random": replace(
-        _BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}, seeds=FIVE_SEEDS
-    ),
+    "short_random": replace(_BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}),
     "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH),
     "token": Workload("WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=BY_LENGTH),
     "segmentation": Workload("Synthetic scenes, items apart (segmentation)", _clear_scenes, 20, 5e-3, 32, "mean IoU"),

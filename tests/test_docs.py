@@ -114,6 +114,6 @@ def test_the_readmes_figures_are_the_results():
             re.search(r"(\d+) epoch", section)[1],
             arms["Full run"]["Test"],
             ours["Both − full"],
-            arms.get("Control", {}).get("Both − default", "—"),
             ours["Cheaper"],
+            *(arms.get("Control", {}).get(column, "—") for column in ("Both − default", "Cheaper")),
         ]
