@@ -93,7 +93,8 @@ class Fetcher(Dataset[Any]):
             self.collator(items) if one_each else (self.collator.collate(items), np.arange(len(rows)), None)
         )
         size = max(row_facts.size_in_bytes(inputs) // len(rows), row_facts.size_in_bytes(items[0]) if one_each else 0)
-        return Batch(inputs, start + order, classes, fingerprints[order], lengths[order], size, self.collator.lost)
+        lengths = lengths[order] if lengths.any() else row_facts.unpadded_lengths(inputs, len(order))
+        return Batch(inputs, start + order, classes, fingerprints[order], lengths, size, self.collator.lost)
 
 
 def _one_each(items: Any, rows: list[int]) -> bool:

@@ -43,7 +43,8 @@ class Screener:
             if not items:
                 return {}
             lengths = np.maximum(row_facts.lengths(list(items.values())), 1)
-            order = np.argsort(-lengths, kind="stable")
+            # Text that the collator will tokenise has only its characters to go by.
+            order = np.lexsort(([-row_facts.characters(item) for item in items.values()], -lengths))
             rows, lengths, recorder, start = np.array(list(items))[order], lengths[order], Recorder(self.info), 0
             times = self.info.task.screen_batches if self.info.task else 1
             while start < len(rows):

@@ -19,19 +19,28 @@ def pad(rows):
     return {"input_ids": ids, "attention_mask": ids > 0, "labels": labels}
 
 
-def batches_of(tmp_path, config, longer=0, classes=2, **settings):
+def tokenise(rows):
+    """It also sorts, so that lengths must follow their rows."""
+    rows = sorted(rows, key=lambda row: len(row["text"]))
+    return pad([{"input_ids": [*map(int, row["text"].split())], "labels": row["labels"]} for row in rows])
+
+
+def batches_of(tmp_path, config, longer=0, classes=2, collator=pad, **settings):
     """The history, and each round's training batches; screened ones are under 0. Class 1 is `longer` than the rest."""
     rng = np.random.default_rng(0)
     data = [
         {"input_ids": [1 + label] * (rng.integers(2, 40) + longer * (label == 1)), "labels": label}
         for label in (row % classes for row in range(ROWS))
     ]
+    if collator is tokenise:
+        data = [{"text": " ".join(map(str, row["input_ids"])), "labels": row["labels"]} for row in data]
+        settings["remove_unused_columns"] = False
     transformers.set_seed(0)
     shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     bert = transformers.BertConfig(vocab_size=classes + 1, num_labels=classes, **shape)
     model, seen = transformers.BertForSequenceClassification(bert), []
     model.register_forward_pre_hook(lambda m, _, kwargs: seen.append((m.training, kwargs)), with_kwargs=True)
-    settings |= {"num_train_epochs": 2, "learning_rate": 0.01, "extra": {"data_collator": pad}}
+    settings |= {"num_train_epochs": 2, "learning_rate": 0.01, "extra": {"data_collator": collator}}
     history = trained(tmp_path, config, model=model, data=data, **settings).pdd_history
     rounds, count = defaultdict(list), 0
     for training, batch in seen:
@@ -44,8 +53,9 @@ def filled(batches):
     return np.mean([batch["attention_mask"].float().mean().item() for batch in batches])
 
 
-def test_sequences_are_screened_and_thinned_in_batches_of_like_length(tmp_path):
-    history, rounds = batches_of(tmp_path, PDDConfig(screen=True))
+@pytest.mark.parametrize("collator", [pad, tokenise])
+def test_sequences_are_screened_and_thinned_in_batches_of_like_length(tmp_path, collator):
+    history, rounds = batches_of(tmp_path, PDDConfig(screen=True), collator=collator)
     assert history[1].datapoints < ROWS
     assert filled(rounds[0]) > 0.8
     assert filled(rounds[1][:16]) < 0.65 < 0.75 < filled(rounds[2])
