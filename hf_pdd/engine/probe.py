@@ -212,11 +212,15 @@ class Probe:
         self.graph = graph
         return graph
 
-    def couples_rows(self, loss: Tensor) -> bool:
-        """After `on_loss`. Only tried on a few scores for each row, where two more backward passes cost little."""
+    def mixes_rows(self, loss: Tensor, thorough: bool) -> bool:
+        """After `on_loss`: whether the loss sets rows against one another. `thorough` takes two backward passes."""
         graph = self.graph
-        if graph is None or graph.hidden or not graph.built_in or self.static_graph or not graph.reached:
+        assert graph is not None
+        if graph.has_products:
+            return True
+        if not thorough or graph.hidden or not graph.built_in or self.static_graph or not graph.reached:
             return False
+        # Only on a few scores for each row do those passes cost little.
         small = all(len(self.shapes.get(edge, ())) in (1, 2) for edge in graph.reached)
         return small and couples_rows(loss, graph.reached, self._by_row)
 

@@ -61,7 +61,7 @@ class LossGraph(NamedTuple):
     """Of each cross-entropy that divides by the sum of its batch's weights."""
 
     @property
-    def mixes_rows(self) -> bool:
+    def has_products(self) -> bool:
         """Whether the loss takes products of rows with one another, as for in-batch negatives."""
         return any(name.startswith(("Mm", "Bmm", "Addmm", "Mv", "Cdist", "EuclideanDist")) for name in self.formula)
 
