@@ -39,7 +39,7 @@ class SmallFCN(nn.Module):
 
 
 def crop_last_stage(network: nn.Module) -> nn.Module:
-    """A timm ResNet that trains as before on images of up to 32 px, in half a CPU's time.
+    """A timm ResNet that trains as before on images of up to 32 px, in less of a CPU's time.
 
     Its last stage is then one pixel wide, so all but the centre of its kernels meets only padding.
     """

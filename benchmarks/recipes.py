@@ -112,7 +112,8 @@ def main() -> None:
     write_page(
         options.out,
         "The recipes on real data",
-        "Accuracy is on the recipe's evaluation split. Seconds do not compare, since the runs had different machines.",
+        "Accuracy is on the recipe's evaluation split. Seconds do not compare: the runs had different machines.\n"
+        "On a CPU, runs at up to 32 px leave out kernel weights that only meet padding, so the command takes longer.",
         *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 

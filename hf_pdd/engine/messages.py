@@ -67,7 +67,8 @@ def closing_line(state: RunState) -> str:
         f"{share:.1%} of a full run's {history.full_datapoints:,}."
     )
     tried = isinstance(state.rule, WindowRule) and state.config.budget is None and history and not state.progress.blind
-    saved = "little" if share < 1 else "nothing"
+    # Not "nothing": less padding can still have saved time.
+    saved = "few datapoints" if share < 1 else "no datapoints"
     return f"{line} It saved {saved} because {_why_so_little(state)}." if tried and share > _LITTLE else line
 
 

@@ -89,7 +89,7 @@ def verdict(results: dict[str, list[Results]], eval_rows: int) -> str:
     """A gap counts only beyond two standard errors, from the evaluation rows and, with several, from the seeds."""
     share = statistics.fmean(map(cost_of, results["pdd"])) / statistics.fmean(map(cost_of, results["full"]))
     if share > 0.97:
-        return "Verdict: PDD dropped next to nothing here, so it saved nothing, and any gap in accuracy is chance."
+        return "Verdict: PDD dropped next to nothing here, so any gap in accuracy is chance."
     sentences = []
     for arm, name in (("full", "the full run"), ("control", "the control")):
         pairs = [(a["eval_accuracy"], b["eval_accuracy"]) for a, b in zip(results["pdd"], results[arm], strict=True)]

@@ -234,7 +234,7 @@ def test_an_error_in_the_first_step_is_a_message(photos, monkeypatch):
 
 def test_a_comparison_that_dropped_nothing_says_so_and_can_be_reported(photos, capsys):
     main(["compare", "cifar10", *TINY, "--dataset", str(photos), "--num_train_epochs", "1", "--output_dir", "out"])
-    assert "It saved nothing because" in capsys.readouterr().out
+    assert "It saved no datapoints because" in capsys.readouterr().out
     main(["report", "out", "--no_figures"])
     report = capsys.readouterr().out
     assert "Verdict: PDD dropped next to nothing" in report and "pdd-42" in report
