@@ -152,9 +152,18 @@ class Planner:
         owners = window.owners(state.layout) if self.source.uniform else np.zeros(len(rows), int)
         if state.selector is not None:
             candidates = state.selector.candidates(state.progress.number, window.start, rows, owners)
-            return replace(candidates, batch_norm=self.batch_norm, embeddings=self.embeddings)
+            return replace(candidates, floor=self._floor())
         no, none, rng = np.zeros(len(rows), bool), np.zeros(0, int), np.random.default_rng([state.seed, window.start])
         return Candidates(state.progress.number, state.rounds, rows, owners, no, no, (none, none), none, none, rng, {})
+
+    def _floor(self) -> float:
+        state, task = self.state, self.state.task
+        # No weight undoes a batch's mix of rows in BatchNorm's statistics, and a short run has no time to adapt to it.
+        floor = 1 / state.rounds if self.batch_norm else 0
+        if task is not None and task.num_classes and 1 < state.progress.number <= state.rounds:
+            # A short fine-tune on text loses accuracy unless each row is trained on once more after the first round.
+            floor = max(floor, task.later_floor, 1 / (state.rounds - 1) if self.embeddings else 0)
+        return min(floor, 0.5)
 
     def _affordable(self, window: Window) -> int:
         """The most rows that the budget lets `window` train on. A round's allowance is spread evenly over it."""

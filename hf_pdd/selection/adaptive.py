@@ -126,12 +126,7 @@ class AdaptiveRule(WindowRule):
         return chosen, 1 / keep[chosen], 1 / keep.mean()
 
     def _least(self, window: Candidates) -> float:
-        # No weight undoes a batch's mix of rows in BatchNorm's statistics, and a short run has no time to adapt to it.
-        mixed = 1 / window.rounds if window.batch_norm else 0
-        # A short fine-tune on text loses accuracy unless each row is trained on once more after the first round.
-        later = window.embeddings and window.needed is None and 1 < window.round <= window.rounds
-        sparse = 1 / (window.rounds - 1) if later else 0
-        return max(self.residue, _LEAST_PROBABILITY, min(max(mixed, sparse), 0.5))
+        return max(self.residue, _LEAST_PROBABILITY, window.floor)
 
     def _scale(
         self,

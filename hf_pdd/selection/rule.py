@@ -112,10 +112,8 @@ class Candidates:
     """Seeded by the run's seed and the step."""
     memory: dict[str, np.ndarray]
     """As `Observations.memory`."""
-    embeddings: bool = False
-    """Whether the model has an embedding table, frozen or not, as one for text does."""
-    batch_norm: bool = False
-    """Whether the model normalises by its batch's statistics."""
+    floor: float = 0.0
+    """The least keep probability that is safe for this model and task."""
     needed: np.ndarray | None = None
     """For a task without classes, the rows that the model did not get right, which must be kept."""
 

@@ -9,6 +9,7 @@ from .token import Token, are_class_ids
 
 class Segmentation(Token):
     name = "segmentation"
+    later_floor = 0.0
 
     @classmethod
     def infer(cls, seen: Example) -> Task | None:

@@ -13,6 +13,7 @@ _LEAST_AREA = 0.01
 class Token(Task):
     name = "token"
     per_row_loss = False
+    later_floor = 0.5  # Its weights do not fade, and large ones swing the balance of precision and recall.
 
     @classmethod
     def infer(cls, seen: Example) -> Task | None:

@@ -39,6 +39,14 @@ def test_scores_are_scikit_learns_over_each_rows_latest_prediction(tmp_path, tas
         assert record.scores == pytest.approx(f1_score(truth, guess, average=None, zero_division=0))
 
 
+def test_half_of_every_round_is_kept_where_weights_do_not_fade(tmp_path):
+    def last_round(task):
+        trainer = trained(tmp_path, model=TaskNet(task), data=task_rows(task, 800, spread=0.2), num_train_epochs=5)
+        return sizes(trainer)[-1]
+
+    assert last_round("segmentation") < 400 <= last_round("token") < 800
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_the_paper_drops_a_row_only_when_all_its_classes_have_passed(tmp_path, task):
     data = task_rows(task, 200)
