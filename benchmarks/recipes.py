@@ -38,16 +38,17 @@ def _on_a_cpu(flags: str = "") -> str:
 
 
 _SHORT = _on_a_cpu("--num_train_epochs 4 --per_device_train_batch_size 128")
-_SMALL = "--model test_resnet --image_size 32 --num_train_epochs 15 --channels_last"
+_SMALL = "--model resnet10t --image_size 32 --mixup 0.2 --num_train_epochs 40"
+_TINY = "--model test_resnet --image_size 32 --num_train_epochs 15 --channels_last"
 CASES = {
     "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", "--protocol paper --threshold 0.85"),
     "paper_cifar10": Case("cifar10", "cifar10_png", "--protocol paper --threshold 0.85"),
     "cifar10": Case("cifar10", "cifar10_png", _SHORT),
     "fashion_mnist": Case("fashion_mnist", "fashion_mnist", _SHORT),
     "eurosat": Case("image_classification", "eurosat", _on_a_cpu("--image_size 64 --num_train_epochs 5")),
-    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} --mixup 0.2"),
-    # So small a network learns too little of CIFAR-100 for the rule to act. Here classes pass the threshold.
-    "imagenet_regime_learnable": Case("imagenet", "fashion_mnist", _SMALL),
+    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} {_on_a_cpu()}".strip()),
+    # The rule acts only on classes that pass the threshold, and here even a tiny network gets most of them there.
+    "imagenet_regime_learnable": Case("imagenet", "fashion_mnist", _TINY),
 }
 
 
@@ -69,7 +70,7 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
         full, ours = (result_of(name, other, seed, data, runs_dir) for other in ("full", "pdd"))
         settings = control_of(settings, full, cost_of(ours))
     workload = prepare(settings)
-    if not GPU and settings.values["image_size"] <= 32 and settings.values["model"] == "resnet18":
+    if not GPU and settings.values["image_size"] <= 32 and settings.values["model"] != "test_resnet":
         build = workload.build_model
         workload = replace(workload, build_model=lambda names: crop_last_stage(build(names)))
     results = run_once(settings, workload, plain=arm != "pdd")
@@ -115,7 +116,7 @@ def main() -> None:
         options.out,
         "The recipes on real data",
         "Accuracy is on the recipe's evaluation split. Seconds do not compare: the runs had different machines.\n"
-        "On a CPU, ResNet-18 at up to 32 px is run without weights that only meet padding, which saves time.",
+        "On a CPU, most runs at up to 32 px leave out weights that only meet padding, so the command takes longer.",
         *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 
