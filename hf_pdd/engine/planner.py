@@ -14,6 +14,7 @@ from .state import RunState
 
 # A window holds about this many rows and this many real steps, in at most this many steps.
 _WINDOW_ROWS, _REAL_STEPS, _MOST_STEPS = 512, 8, 64
+_HIGHEST_FLOOR = 0.5
 MOST_HELD_BYTES = 2**29
 """For each process: screened rows are held until they are trained on."""
 
@@ -162,8 +163,10 @@ class Planner:
         floor = 1 / state.rounds if self.batch_norm else 0
         if task is not None and task.num_classes and 1 < state.progress.number <= state.rounds:
             # A short fine-tune on text loses accuracy unless each row is trained on once more after the first round.
-            floor = max(floor, task.later_floor, 1 / (state.rounds - 1) if self.embeddings else 0)
-        return min(floor, 0.5)
+            floor = max(floor, 1 / (state.rounds - 1) if self.embeddings else 0)
+            # Large weights that do not fade swing the balance of precision and recall.
+            floor = floor if task.fading else _HIGHEST_FLOOR
+        return min(floor, _HIGHEST_FLOOR)
 
     def _affordable(self, window: Window) -> int:
         """The most rows that the budget lets `window` train on. A round's allowance is spread evenly over it."""

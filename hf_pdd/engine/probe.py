@@ -212,10 +212,8 @@ class Probe:
         self.graph = graph
         return graph
 
-    def mixes_rows(self, loss: Tensor, thorough: bool) -> bool:
-        """After `on_loss`: whether the loss sets rows against one another. `thorough` takes two backward passes."""
-        graph = self.graph
-        assert graph is not None
+    def mixes_rows(self, loss: Tensor, graph: LossGraph, thorough: bool) -> bool:
+        """Whether the loss sets rows against one another. `thorough` takes two backward passes."""
         if graph.has_products:
             return True
         if not thorough or graph.hidden or not graph.built_in or self.static_graph or not graph.reached:
@@ -269,7 +267,7 @@ class Probe:
     def _row_weights(self, device: torch.device) -> Tensor:
         assert self.info.task is not None and self.weights is not None
         weights = moved(self.weights, device)
-        if self.fading:
+        if self.fading and self.info.task.fading:
             misses = self.info.task.misses(self.measure()).to(device)
             weights = weights / ((weights - 1) * misses + 1).clamp(min=1e-12)
         return weights if self.merged == 1 else weights / self.merged

@@ -42,10 +42,12 @@ class Screener:
         with preserved_rng(self.device), _evaluating(self.info.model), torch.enable_grad():
             if not items:
                 return {}
-            lengths = np.maximum(row_facts.lengths(list(items.values())), 1)
+            lengths = row_facts.lengths(list(items.values()))
             # Text that the collator will tokenise has only its characters to go by.
-            order = np.lexsort(([-row_facts.characters(item) for item in items.values()], -lengths))
-            rows, lengths, recorder, start = np.array(list(items))[order], lengths[order], Recorder(self.info), 0
+            sizes = lengths if lengths.any() else np.array([row_facts.characters(item) for item in items.values()])
+            order = np.argsort(-sizes, kind="stable")
+            rows, lengths = np.array(list(items))[order], np.maximum(lengths[order], 1)
+            recorder, start = Recorder(self.info), 0
             times = self.info.task.screen_batches if self.info.task else 1
             while start < len(rows):
                 # Shorter rows come in larger batches. Finding the heads takes a whole graph, so two rows do for it.

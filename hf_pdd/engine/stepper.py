@@ -120,7 +120,7 @@ class Stepper:
         graph = probe.on_loss(loss)
         if self._measures and graph.hidden:
             self.observed.blind = messages.UNSEEN_TERM
-        if self._measures and probe.mixes_rows(loss, thorough=not self._checked):
+        if self._measures and probe.mixes_rows(loss, graph, thorough=not self._checked):
             self.observed.blind = messages.MIXED_ROWS
         for weights in graph.class_weights if self._measures and not self._checked else ():
             # Such a row turns down the rest of its batch. Thinning would put one into far more of the batches.

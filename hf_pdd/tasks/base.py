@@ -55,8 +55,8 @@ class Task(ABC):
     many_classes: ClassVar[bool] = True
     per_row_loss: ClassVar[bool] = True
     """The loss is a mean over rows, so a row counts the same whichever others share its batch."""
-    later_floor: ClassVar[float] = 0.0
-    """The least keep probability after the first round, when a row's difficulty may be out of date."""
+    fading: ClassVar[bool] = True
+    """A row's weight may fade as far as the model `misses` it."""
     screen_batches: ClassVar[int] = 2
     """A screened batch's padded size, in training batches."""
 

@@ -9,7 +9,7 @@ from .token import Token, are_class_ids
 
 class Segmentation(Token):
     name = "segmentation"
-    later_floor = 0.0
+    fading = True
 
     @classmethod
     def infer(cls, seen: Example) -> Task | None:
@@ -25,9 +25,6 @@ class Segmentation(Token):
         masks = target.reshape(len(target), 1, *target.shape[-2:]).float()
         target = functional.interpolate(masks, logits.shape[2:], mode="nearest-exact")
         return self._measure_elements(two_or_more(logits).flatten(2), target.flatten(1))
-
-    def misses(self, values: dict[str, Tensor]) -> Tensor:
-        return values["doubt"]
 
     def gradient_scale(self, logits: Tensor, target: Tensor) -> float:
         return len(logits) * (logits.shape[2] * logits.shape[3]) ** 0.5

@@ -13,7 +13,7 @@ _LEAST_AREA = 0.01
 class Token(Task):
     name = "token"
     per_row_loss = False
-    later_floor = 0.5  # Its weights do not fade, and large ones swing the balance of precision and recall.
+    fading = False  # One wrong token would turn down the whole row, which costs recall.
 
     @classmethod
     def infer(cls, seen: Example) -> Task | None:
@@ -25,10 +25,6 @@ class Token(Task):
 
     def measure(self, logits: Tensor, target: Tensor, own: Tensor) -> dict[str, Tensor]:
         return self._measure_elements(two_or_more(logits.mT), target)
-
-    def misses(self, values: dict[str, Tensor]) -> Tensor:
-        """Weights do not fade. One wrong token would turn down the whole row, which costs recall."""
-        return torch.zeros_like(values["doubt"])
 
     def gradient_scale(self, logits: Tensor, target: Tensor) -> Tensor | float:
         return (target >= 0).sum()
