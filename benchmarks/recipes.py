@@ -21,7 +21,7 @@ from .markdown import RESULTS, parser_for, write_page
 from .networks import crop_last_stage
 
 LOG = RESULTS / "recipes.jsonl"
-KEPT = ("eval_accuracy", "datapoints", "pdd_screened", "pdd_rounds", "steps", "train_runtime")
+KEPT = ("eval_accuracy", "eval_loss", "datapoints", "pdd_screened", "pdd_rounds", "steps", "train_runtime")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Case:
     folder: str
     flags: str
     """All that differs from the recipe's defaults."""
+    cropped: bool = False
+    """On a CPU, its network is built with `crop_last_stage`."""
 
 
 def _on_a_cpu(flags: str = "") -> str:
@@ -37,16 +39,17 @@ def _on_a_cpu(flags: str = "") -> str:
     return "" if GPU else f"{'--bf16 ' * FAST_BF16}--channels_last {flags}".strip()
 
 
+_PAPER = "--protocol paper --threshold 0.85"
 _SHORT = _on_a_cpu("--num_train_epochs 4 --per_device_train_batch_size 128")
 _SMALL = "--model resnet10t --image_size 32 --mixup 0.2 --num_train_epochs 40"
 _TINY = "--model test_resnet --image_size 32 --num_train_epochs 15 --channels_last"
 CASES = {
-    "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", "--protocol paper --threshold 0.85"),
-    "paper_cifar10": Case("cifar10", "cifar10_png", "--protocol paper --threshold 0.85"),
+    "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", _PAPER, cropped=True),
+    "paper_cifar10": Case("cifar10", "cifar10_png", _PAPER, cropped=True),
     "cifar10": Case("cifar10", "cifar10_png", _SHORT),
     "fashion_mnist": Case("fashion_mnist", "fashion_mnist", _SHORT),
-    "eurosat": Case("image_classification", "eurosat", _on_a_cpu("--image_size 64 --num_train_epochs 5")),
-    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} {_on_a_cpu()}".strip()),
+    "eurosat": Case("image_classification", "eurosat", f"--eval_split test {_on_a_cpu('--image_size 64')}".strip()),
+    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} {_on_a_cpu()}".strip(), cropped=True),
     # The rule acts only on classes that pass the threshold, and here even a tiny network gets most of them there.
     "imagenet_regime_learnable": Case("imagenet", "fashion_mnist", _TINY),
 }
@@ -70,7 +73,7 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
         full, ours = (result_of(name, other, seed, data, runs_dir) for other in ("full", "pdd"))
         settings = control_of(settings, full, cost_of(ours))
     workload = prepare(settings)
-    if not GPU and settings.values["image_size"] <= 32 and settings.values["model"] != "test_resnet":
+    if case.cropped and not GPU:
         build = workload.build_model
         workload = replace(workload, build_model=lambda names: crop_last_stage(build(names)))
     results = run_once(settings, workload, plain=arm != "pdd")
@@ -83,16 +86,18 @@ def result_of(name: str, arm: str, seed: int, data: Path, runs_dir: Path) -> dic
 def section(name: str, flags: str, results: list[dict[str, Any]]) -> str:
     rows = [
         [
-            *(ARMS[run["arm"]], str(run["seed"]), f"{run['eval_accuracy']:.2%}", str(run.get("pdd_rounds", ""))),
+            *(ARMS[run["arm"]], str(run["seed"]), f"{run['eval_accuracy']:.2%}"),
+            *(f"{run['eval_loss']:.4f}" if "eval_loss" in run else "", str(run.get("pdd_rounds", ""))),
             *(f"{run.get(key, 0):,.0f}" for key in ("datapoints", "pdd_screened", "train_runtime")),
             run["device"],
         ]
         for run in sorted(results, key=lambda run: (run["seed"], list(ARMS).index(run["arm"])))
     ]
-    table = tables.table(["Run", "Seed", "Accuracy", "Rounds", "Datapoints", "Screened", "Seconds", "Device"], rows)
+    header = ["Run", "Seed", "Accuracy", "Loss", "Rounds", "Datapoints", "Screened", "Seconds", "Device"]
     case = CASES[name]
     command = f"hf-pdd train {case.recipe} --dataset DATA/{case.folder} {flags}".strip()
-    return f"## {name}\n\n`{command}`\n\n{table}"
+    note = " (cropped kernels)" * case.cropped
+    return f"## {name}{note}\n\n`{command}`\n\n{tables.table(header, rows)}"
 
 
 def main() -> None:
@@ -115,8 +120,8 @@ def main() -> None:
     write_page(
         options.out,
         "The recipes on real data",
-        "Accuracy is on the recipe's evaluation split. Seconds do not compare: the runs had different machines.\n"
-        "On a CPU, most runs at up to 32 px leave out weights that only meet padding, so the command takes longer.",
+        "Accuracy and loss are on the recipe's evaluation split. The machines varied, so seconds do not compare.\n"
+        "On a CPU, cropped kernels leave out weights that only meet padding, so the command itself takes longer.",
         *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 

@@ -230,7 +230,9 @@ WORKLOADS = {
     ),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
     "short_random": replace(_BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}),
-    "multi_label": Workload("NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH),
+    "multi_label": Workload(
+        "NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH, seeds=FIVE_SEEDS
+    ),
     "token": Workload(
         "WNUT 2017 (token classification)", _wnut17, 8, 5e-4, 32, "entity F1", arguments=BY_LENGTH, seeds=(*range(7),)
     ),
