@@ -13,6 +13,8 @@ RECIPE = Recipe(
     {
         "model": "timm/resnet18.a1_in1k",
         "crop_area": 0.35,
+        # Crops are larger and softer than the images that are evaluated, and a short run never adapts to the gap.
+        "crop_probability": 0.5,
         "flip": True,
         "num_train_epochs": 10,
         "per_device_train_batch_size": 32,
@@ -26,6 +28,7 @@ RECIPE = Recipe(
         "scratch": {
             "model": "resnet18",
             "pretrained": False,
+            "crop_probability": 1.0,
             "num_train_epochs": 60,
             "per_device_train_batch_size": 64,
             "learning_rate": 2e-3,

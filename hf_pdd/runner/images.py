@@ -35,7 +35,9 @@ def prepare_images(options: ImageOptions, model: ImageModel | None = None, data:
     model = model or find_model(str(options.model), options.pretrained, options.image_size, options.timm_arguments())
     if options.shift >= model.size:
         raise ValueError(f"shift must be smaller than the images, and it is {options.shift}.")
-    crop = RandomCrop(model.size, options.crop_area, options.flip) if options.crop_area and not data else None
+    crop = None
+    if options.crop_area and not data:
+        crop = RandomCrop(model.size, options.crop_area, options.flip, options.crop_probability)
 
     unreadable: tuple[torch.Tensor, ...] = ()
     splits, inputs = None, []

@@ -31,7 +31,7 @@ _HARMLESS = re.compile(
     r"|cache_dir|eval_strategy|eval_steps|per_device_eval_batch_size"
 )
 # Recipes' defaults for these were others in 0.1.0.
-_RETUNED = ("image_size", "shift", "model_args")
+_RETUNED = ("image_size", "shift", "model_args", "crop_probability")
 
 
 def finished_results(settings: Settings) -> dict[str, Any] | None:
@@ -159,12 +159,12 @@ def _stored(settings: Settings) -> dict[str, Any]:
     except yaml.YAMLError, TypeError, ValueError:
         raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {ADVICE}") from None
     stored.pop("start_size", None)  # A run that 0.1.0 began with smaller crops goes on at the full size.
-    return stored
+    # An earlier release's file lacks the options that came later.
+    now = settings.resolved() if stored else {}
+    return {option.name: option.default for option in fields(settings.options) if option.name in now} | stored
 
 
 def _changes(settings: Settings) -> str:
     old, new = _stored(settings), settings.resolved()
-    # An earlier release's file lacks the options that came later.
-    old = {option.name: option.default for option in fields(settings.options) if option.name in new} | old
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]
     return ", ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed)

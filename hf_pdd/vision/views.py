@@ -38,6 +38,8 @@ class RandomCrop:
     size: int
     min_area: float = 0.08
     flip: bool = True
+    probability: float = 1.0
+    """How often the crop is random. Otherwise it is the largest central square."""
 
     def __call__(self, data: bytes) -> torch.Tensor:
         part = pil_to_tensor(decode_part(data, self._choose, self.size))
@@ -46,6 +48,9 @@ class RandomCrop:
         return crop.flip(-1) if self.flip and random.random() < 0.5 else crop
 
     def _choose(self, image: Image.Image) -> tuple[int, int, int, int]:
+        if self.probability < 1 and random.random() >= self.probability:
+            side = min(image.size)
+            return (image.height - side) // 2, (image.width - side) // 2, side, side
         return RandomResizedCropAndInterpolation.get_params(image, (self.min_area, 1.0), (3 / 4, 4 / 3))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hf_pdd.recipes import cifar10, imagenet
+from hf_pdd.recipes import cifar10, image_classification, imagenet
 from safetensors.torch import load_file
 from timm.data import ImageNetInfo
 from tiny_data import TINY, read_json, write_folders
@@ -58,6 +58,23 @@ def test_an_unfinished_run_of_the_first_release_keeps_its_defaults(photos, again
     resumed = train(cifar10.RECIPE, argv if again == "command" else ["--config", str(saved)])
 
     assert resumed["resumed"] and resumed["eval_loss"] == whole["eval_loss"]
+
+
+def test_an_unfinished_run_of_the_first_release_goes_on_cropping_every_image(photos):
+    recipe, argv = image_classification.RECIPE, [*TINY, "--dataset", str(photos), "--num_train_epochs", "3"]
+    fresh = train(recipe, [*argv, "--output_dir", "fresh"])
+    whole = train(recipe, [*argv, "--crop_probability", "1", "--output_dir", "whole"])
+    run = Run(Settings.from_argv(recipe, [*argv, "--crop_probability", "1"]))
+    run.trainer.add_callback(Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    saved = Path("runs/image_classification/settings.yaml")
+    saved.write_text(saved.read_text().replace("crop_probability: 1.0\n", ""))
+    assert "crop_probability" not in saved.read_text()
+
+    resumed = train(recipe, argv)
+
+    assert resumed["resumed"] and resumed["eval_loss"] == whole["eval_loss"] != fresh["eval_loss"]
 
 
 def test_a_run_that_stops_for_a_signal_does_not_count_as_finished(photos):

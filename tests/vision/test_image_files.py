@@ -121,6 +121,19 @@ def test_each_image_gets_its_own_crop_and_policy():
         assert pixels.unique(dim=0).shape == (8, 3, 16, 16)
 
 
+@pytest.mark.parametrize("probability", [0, 0.25, 1])
+@pytest.mark.parametrize("size", [(48, 32), (32, 48)])
+def test_images_that_are_not_cropped_at_random_give_their_central_square(probability, size):
+    pixels = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    square = torch.tensor(pixels[8:40] if size[0] == 48 else pixels[:, 8:40]).permute(2, 0, 1)
+    image, view = encode(Image.fromarray(pixels), "PNG"), RandomCrop(32, flip=False, probability=probability)
+    random.seed(0)
+
+    cropped = [not torch.equal(view(image), square) for _ in range(400)]
+
+    assert np.mean(cropped) == pytest.approx(probability, abs=0.05)
+
+
 def test_the_resized_copy_survives_an_interruption(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "SHARD_ROWS", 2)
     small = encode(flat(size=(9, 7)), "PNG")
