@@ -52,7 +52,7 @@ class ImageOptions(Options):
     model_args: str | None = option('JSON keyword arguments for a timm model, such as {"drop_path_rate": 0.1}.')
     image_size: int | None = option("The side of the network's input; by default the model's own.")
     crop_area: float = option("Train on random resized crops of at least this share of the image.", 0.0)
-    crop_probability: float = option("How often crop_area applies. Otherwise the central square is used.", 1.0)
+    crop_probability: float = option("The share of images, from 0 to 1, that get such a crop.", 1.0)
     shift: int = option("Move each image by up to this many pixels.", 0)
     flip: bool = option("Mirror half of the images.", False)
     auto_augment: str | None = option("One of timm's policies, such as rand-m9-mstd0.5.")
@@ -68,6 +68,8 @@ class ImageOptions(Options):
         self._require(0, 1, "crop_area", "crop_probability", "erase")
         self._require(0, None, "shift", "mixup", "cutmix", "cache_size")
         self._require(1, None, "image_size")
+        if self.crop_probability < 1 and not self.crop_area:
+            raise ValueError("crop_probability needs --crop_area.")
         if self.class_weights and (self.mixup or self.cutmix):
             raise ValueError("class_weights needs one label a row, which mixup and cutmix do not leave. Remove one.")
         self.timm_arguments()

@@ -27,7 +27,12 @@ COMMON = {
     "ddp_find_unused_parameters": False,
 }
 # A recipe's value on the right belongs to its value on the left, and goes when the user replaces that.
-_BELONGS_TO = {"dataset": "dataset_config", "model": "model_args", "optim": "optim_args"}
+_BELONGS_TO = {
+    "dataset": "dataset_config",
+    "model": "model_args",
+    "optim": "optim_args",
+    "crop_area": "crop_probability",
+}
 # Trainer's settings that a recipe cannot follow: the value that it needs, and why.
 _FIXED = {
     "do_train": (True, "A recipe always trains. To label rows, use `hf-pdd predict`."),

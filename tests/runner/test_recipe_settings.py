@@ -1,6 +1,6 @@
 import pytest
 import yaml
-from hf_pdd.recipes import cifar10, imagenet, svhn
+from hf_pdd.recipes import cifar10, image_classification, imagenet, svhn
 
 from hf_pdd.runner import Settings, train
 
@@ -39,6 +39,7 @@ def test_flags_beat_yaml_which_beats_the_protocol_and_the_recipe(tmp_path):
         (["--do_predict"], "", "Remove --do_predict.*hf-pdd predict"),
         (["--do_eval", "false"], "", "Remove --do_eval"),
         (["--lora_alpha", "4"], "", "needs --lora_r"),
+        (["--crop_area", "0", "--crop_probability", "0.5"], "", "needs --crop_area"),
         ([], "learing_rate: 1", "unknown key learing_rate. Did you mean learning_rate"),
         ([], "seed: 1.5", "invalid seed"),
         ([], "optim: sdg", "invalid optim"),
@@ -97,3 +98,11 @@ def test_help_is_short_and_trainers_flags_come_behind_a_second_option(capsys):
     with pytest.raises(SystemExit):
         train(cifar10.RECIPE, ["--help_trainer"])
     assert "--adam_beta1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, 0.5), ({"crop_area": 0.0}, 1), ({"crop_area": 0.08}, 1)])
+def test_a_recipes_crop_probability_goes_with_its_crop_area(given, expected):
+    settings = Settings(image_classification.RECIPE, dataset="photos", **given)
+
+    assert settings.options.crop_probability == expected
+    assert Settings(image_classification.RECIPE, **settings.resolved()).options == settings.options

@@ -62,6 +62,7 @@ def test_an_unfinished_run_of_the_first_release_keeps_its_defaults(photos, again
 
 def test_an_unfinished_run_of_the_first_release_goes_on_cropping_every_image(photos):
     recipe, argv = image_classification.RECIPE, [*TINY, "--dataset", str(photos), "--num_train_epochs", "3"]
+    argv += ["--image_size", "32", "--dataloader_num_workers", "0"]
     fresh = train(recipe, [*argv, "--output_dir", "fresh"])
     whole = train(recipe, [*argv, "--crop_probability", "1", "--output_dir", "whole"])
     run = Run(Settings.from_argv(recipe, [*argv, "--crop_probability", "1"]))
