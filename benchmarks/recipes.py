@@ -96,7 +96,7 @@ def section(name: str, flags: str, results: list[dict[str, Any]]) -> str:
     header = ["Run", "Seed", "Accuracy", "Loss", "Rounds", "Datapoints", "Screened", "Seconds", "Device"]
     case = CASES[name]
     command = f"hf-pdd train {case.recipe} --dataset DATA/{case.folder} {flags}".strip()
-    note = " (cropped kernels)" * case.cropped
+    note = " (cropped kernels on a CPU)" * case.cropped
     return f"## {name}{note}\n\n`{command}`\n\n{tables.table(header, rows)}"
 
 
@@ -121,7 +121,7 @@ def main() -> None:
         options.out,
         "The recipes on real data",
         "Accuracy and loss are on the recipe's evaluation split. The machines varied, so seconds do not compare.\n"
-        "On a CPU, cropped kernels leave out weights that only meet padding, so the command itself takes longer.",
+        "Cropped kernels leave out weights that only meet padding, so the command itself takes longer.",
         *(section(*command, results) for command, results in sorted(by_command.items())),
     )
 
