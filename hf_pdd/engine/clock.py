@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..introspect.model import class_names, has_batch_norm, has_embeddings, reason_not_to_screen, screening_cost
+from ..introspect.model import class_names, has_embeddings, reason_not_to_screen, screening_cost
 from ..selection.history import History
 from ..selection.rule import KeepAll, WindowRule
 from ..tasks.base import Stats
@@ -32,7 +32,7 @@ class Clock:
         self, source: Source, stepper: Stepper, screen_loss: LossFunction | str, log: Callable[[str], None]
     ) -> None:
         self.source, self.stepper, self.state, self.info, self._log = source, stepper, stepper.state, stepper.info, log
-        self.planner = Planner(self.state, source, has_batch_norm(self.info.model), has_embeddings(self.info.model))
+        self.planner = Planner(self.state, source, has_embeddings(self.info.model))
         self.feeder = Feeder(source, self.state.seed)
         self.screener, self._no_screen = None, screen_loss if isinstance(screen_loss, str) else None
         if callable(screen_loss) and self.state.config.screen is not False:

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ..config import PDDConfig, or_default
 from ..errors import Unsupported
 from ..introspect.labels import label_keys
+from ..introspect.model import has_batch_norm
 from ..introspect.rows import has_fixed_rows
 from ..selection.rule import KeepAll, WindowRule
 from .clock import Clock
@@ -81,8 +82,8 @@ class Engine(Clock):
         round_steps = max(-(-source.epoch_batches // accumulation), 1)
         if not (steps := max_steps or (epochs or 0) * round_steps):
             raise ValueError("Give the run's length, as epochs or as max_steps.")
-        fixed_rows = has_fixed_rows(loader.dataset)
-        state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows)
+        fixed_rows, batch_norm = has_fixed_rows(loader.dataset), has_batch_norm(model)
+        state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows, batch_norm)
         super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, log)
         self._uncalled = {"backward": "loss.backward()", "step": "optimizer.step()"}
 

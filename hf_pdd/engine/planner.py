@@ -23,7 +23,6 @@ MOST_HELD_BYTES = 2**29
 class Planner:
     state: RunState
     source: Source
-    batch_norm: bool
     embeddings: bool
 
     def left(self) -> float:
@@ -94,7 +93,7 @@ class Planner:
         candidates, rows = self._candidates(window), window.candidates
         keep = rule.keep_probabilities(candidates) if self._trusted else np.ones(len(rows))
         everything = window.sizes.tolist()
-        if layout.processes > 1 or (everything[-1] < layout.smallest_batch and self.batch_norm):
+        if layout.processes > 1 or (everything[-1] < layout.smallest_batch and state.batch_norm):
             everything = batch_sizes(len(rows), layout, self._limits(window, slice(None)))
         # Counted for each process. A batch sampler's batches have no one size, so there all rows are one pool.
         groups = layout.processes if uniform else 1
@@ -160,7 +159,7 @@ class Planner:
     def _floor(self) -> float:
         state, task = self.state, self.state.task
         # No weight undoes a batch's mix of rows in BatchNorm's statistics, and a short run has no time to adapt to it.
-        floor = 1 / state.rounds if self.batch_norm else 0
+        floor = 1 / state.rounds if state.batch_norm else 0
         if task is not None and task.num_classes and 1 < state.progress.number <= state.rounds:
             # A short fine-tune on text loses accuracy unless each row is trained on once more after the first round.
             floor = max(floor, 1 / (state.rounds - 1) if self.embeddings else 0)

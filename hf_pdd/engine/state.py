@@ -62,10 +62,11 @@ class RunState:
         full_steps: int,
         seed: int,
         fixed_rows: bool,
+        batch_norm: bool,
     ) -> None:
         self.config, self.rule, self.num_rows, self.layout = config, config.build_rule(), num_rows, layout
         self.round_steps, self.full_steps, self.rounds = round_steps, full_steps, -(-full_steps // round_steps)
-        self.seed, self.fixed_rows = seed, fixed_rows
+        self.seed, self.fixed_rows, self.batch_norm = seed, fixed_rows, batch_norm
         self.progress, self.history = Progress(), History(settings=config.resolved())
         self.task: Task | None = None
         self.selector: Selector | None = None
@@ -120,6 +121,7 @@ class RunState:
             task.many_classes,
             self.history.settings["metric"] if task.num_classes else "recall",
             self.fixed_rows,
+            self.batch_norm,
         )
         return self.selector
 

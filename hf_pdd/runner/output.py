@@ -47,7 +47,7 @@ def as_begun(settings: Settings) -> Settings:
     folder = settings.output_dir
     if settings.options.overwrite_output_dir or (folder / RESULTS_NAME).exists() or not saved_checkpoints(folder):
         return settings
-    stored, now = _stored(settings), settings.resolved()
+    stored, now = _then_and_now(settings)
     changed = [name for name in _RETUNED if name in stored and stored[name] != now.get(name)]
     return settings.but(**{name: stored[name] for name in changed if name in now and name not in settings.given})
 
@@ -152,19 +152,21 @@ def _is_inside(checkpoint: Path, folder: Path) -> bool:
     return checkpoint.resolve().parent == folder.resolve()
 
 
-def _stored(settings: Settings) -> dict[str, Any]:
+def _then_and_now(settings: Settings) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings that the folder's run was begun with, and the present ones."""
     path = settings.output_dir / SETTINGS_NAME
     try:
         stored = dict(yaml.safe_load(path.read_bytes())) if path.exists() else {}
     except yaml.YAMLError, TypeError, ValueError:
         raise ValueError(f"{path} is damaged, so this run cannot be compared with that one. {ADVICE}") from None
     stored.pop("start_size", None)  # A run that 0.1.0 began with smaller crops goes on at the full size.
+    now = settings.resolved()
     # An earlier release's file lacks the options that came later.
-    now = settings.resolved() if stored else {}
-    return {option.name: option.default for option in fields(settings.options) if option.name in now} | stored
+    defaults = {option.name: option.default for option in fields(settings.options) if option.name in now}
+    return (defaults | stored if stored else {}), now
 
 
 def _changes(settings: Settings) -> str:
-    old, new = _stored(settings), settings.resolved()
+    old, new = _then_and_now(settings)
     changed = [name for name in sorted(old | new) if old.get(name) != new.get(name) and not _HARMLESS.fullmatch(name)]
     return ", ".join(f"{name} was {old.get(name)} and is now {new.get(name)}" for name in changed)

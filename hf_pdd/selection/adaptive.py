@@ -44,7 +44,7 @@ class AdaptiveRule(WindowRule):
 
     def select(self, seen: Observations) -> Selection:
         bands = np.digitize(seen.doubts, _DOUBT_BANDS)
-        order = _stratified(_classes(seen.members, seen.num_rows) * (len(_DOUBT_BANDS) + 1) + bands, seen.rng)
+        order = _stratified(_spread_classes(seen, seen.num_rows) * (len(_DOUBT_BANDS) + 1) + bands, seen.rng)
         return Selection(order, learned_classes=np.flatnonzero(seen.scores > self.threshold))
 
     def update(
@@ -121,7 +121,7 @@ class AdaptiveRule(WindowRule):
         if "credit" in memory:
             credit[chosen] -= 1
             memory["credit"][window.rows] = np.clip(credit, -0.5, 1.5)
-        strata = _classes(window.members, len(keep))[chosen] * 2 + (keep[chosen] == 1)
+        strata = _spread_classes(window, len(keep))[chosen] * 2 + (keep[chosen] == 1)
         chosen = chosen[_stratified(strata, window.rng)]
         return chosen, 1 / keep[chosen], 1 / keep.mean()
 
@@ -206,9 +206,12 @@ def _bisect(holds: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray
     return values
 
 
-def _classes(members: tuple[np.ndarray, np.ndarray], count: int) -> np.ndarray:
+def _spread_classes(rows: Observations | Candidates, count: int) -> np.ndarray:
+    """Each row's class, for spreading the classes evenly over the batches, or 0 for all where that is not safe."""
     classes = np.zeros(count, np.int32)
-    np.maximum.at(classes, *members)
+    # BatchNorm would let the model lean on a steady mix of classes, which is not there at inference.
+    if not rows.batch_norm:
+        np.maximum.at(classes, *rows.members)
     return classes
 
 

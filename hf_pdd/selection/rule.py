@@ -38,6 +38,8 @@ class Observations:
     """The rule's own arrays. They last from round to round and are saved in checkpoints."""
     allowance: float | None = None
     """Under a budget, the share of all rows that the next round can afford. Any more are cut at random."""
+    batch_norm: bool = False
+    """Whether the model has BatchNorm, so that a row's output depends on the rest of its batch."""
 
     @property
     def num_rows(self) -> int:
@@ -116,6 +118,8 @@ class Candidates:
     """The least keep probability that is safe for this model and task."""
     needed: np.ndarray | None = None
     """For a task without classes, the rows that the model did not get right, which must be kept."""
+    batch_norm: bool = False
+    """As `Observations.batch_norm`."""
 
 
 class WindowRule(Rule):

@@ -42,6 +42,7 @@ class Selector:
             with a position in place of the row. Position -1 marks false positives that are kept by class only.
         metric: The name of the per-class score. For one not in `METRICS`, F1 and the last round's score both count.
         fixed_rows: A row is known to be the same each time that it is fetched.
+        batch_norm: The model has BatchNorm.
     """
 
     def __init__(
@@ -55,10 +56,11 @@ class Selector:
         many_classes: bool = False,
         metric: str = "f1",
         fixed_rows: bool = False,
+        batch_norm: bool = False,
     ) -> None:
         self.classless, num_classes = not num_classes, max(num_classes, 1)
         self.rule, self.num_rows, self.num_classes, self.rounds, self.seed = rule, num_rows, num_classes, rounds, seed
-        self.scorer, self.metric = scorer, metric
+        self.scorer, self.metric, self.batch_norm = scorer, metric, batch_norm
         self.table = RowTable.empty(num_rows)
         self.tally: Tally = (CellTally if many_classes else LabelTally).empty(num_rows, num_classes)
         self.memory: dict[str, np.ndarray] = {}
@@ -113,6 +115,7 @@ class Selector:
             rng=np.random.default_rng([self.seed, number, step, 2]),
             memory=self.memory,
             needed=self.tally.predictions[rows] < 0 if self.classless else None,  # type: ignore[index]
+            batch_norm=self.batch_norm,
         )
 
     def length_tells_class(self, rows: np.ndarray) -> bool:
@@ -166,6 +169,7 @@ class Selector:
             rng=np.random.default_rng([self.seed, number]),
             memory=self.memory,
             allowance=allowance,
+            batch_norm=self.batch_norm,
         )
         selection = self._checked(self.rule.select(seen))
         finite = table.losses[np.isfinite(table.losses)]

@@ -48,6 +48,7 @@ class RandomCrop:
         return crop.flip(-1) if self.flip and random.random() < 0.5 else crop
 
     def _choose(self, image: Image.Image) -> tuple[int, int, int, int]:
+        # No draw when every image is cropped, so that a stored run resumes with the crops it would have had.
         if self.probability < 1 and random.random() >= self.probability:
             side = min(image.size)
             return (image.height - side) // 2, (image.width - side) // 2, side, side

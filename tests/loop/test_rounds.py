@@ -330,6 +330,20 @@ def test_a_budget_too_small_for_a_step_is_refused(tmp_path):
         trained(tmp_path, PDDConfig(budget=1e-4))
 
 
+@pytest.mark.parametrize("residue", [0.03, 1])
+@pytest.mark.parametrize("norm", [False, True])
+def test_classes_are_spread_evenly_over_batches_unless_batch_norm_could_lean_on_it(tmp_path, norm, residue):
+    trainer = build(tmp_path, PDDConfig(residue=residue), model=Net(norm=norm), data=blobs(2400, spread=0.5))
+    counts = []
+    trainer.model.register_forward_pre_hook(
+        lambda model, _, batch: counts.append(batch["labels"].bincount(minlength=3)), with_kwargs=True
+    )
+    trainer.train()
+    assert (sizes(trainer)[-1] < 2400) == (residue < 1)
+    variance = np.var(counts[2400 // 16 :], axis=0).mean() / (16 * 1 / 3 * 2 / 3)  # 1 in random batches
+    assert 0.8 < variance < 1.2 if norm else variance < 0.5
+
+
 def test_wrong_labels_stay_in_doubt(tmp_path):
     data = blobs(spread=0.3)
     for row in (7, 50, 99):
