@@ -127,6 +127,12 @@ def _first_layers(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Dat
     return _sentences(tables, names.index, 64, num_labels=len(names))
 
 
+def _padded_sst2(root: Path) -> Data:
+    data = _first_layers(read_sst2, root)
+    collator = replace(data.keywords["data_collator"], padding="max_length", max_length=64)
+    return replace(data, keywords={"data_collator": collator})
+
+
 def _ordinary_script(read: Callable[[Path], list[pd.DataFrame]], root: Path) -> Data:
     """The whole model, a `datasets.Dataset` and dynamic padding, as in transformers' own examples."""
     tables, tokenizer = read(root), transformers.AutoTokenizer.from_pretrained(MINILM)
@@ -199,7 +205,7 @@ def _crowded_scenes(root: Path) -> Data:
 FIVE_SEEDS = tuple(range(5))  # where three leave the gap to the full run in doubt
 _FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
 _SST2 = Workload("SST-2, two layers of MiniLM", partial(_first_layers, read_sst2), 3, 3e-4, 32)
-_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH)
+_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH, seeds=FIVE_SEEDS)
 
 WORKLOADS = {
     "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, read_sst2), 1, 1e-4, 32),
@@ -208,6 +214,9 @@ WORKLOADS = {
     ),
     "dbpedia_whole": Workload("DBpedia, MiniLM-L6", partial(_ordinary_script, _dbpedia), 3, 1e-4, 32),
     "sst2": _SST2,
+    "sst2_padded": replace(
+        _SST2, title="SST-2, two layers of MiniLM, one epoch, padded to 64 tokens", load=_padded_sst2, epochs=1
+    ),
     "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_first_layers, _dbpedia), 3, 3e-4, 32),
     "agnews": Workload(
         "AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32, seeds=FIVE_SEEDS
@@ -225,11 +234,11 @@ WORKLOADS = {
         load=partial(_FASHION.load, alter=_long_tail),
         measure="balanced accuracy",
     ),
-    "fine_tune": Workload(
-        "Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128, seeds=(0, 1)
-    ),
+    "fine_tune": Workload("Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
-    "short_random": replace(_BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}),
+    "short_random": replace(
+        _BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}, seeds=(0, 1, 2)
+    ),
     "multi_label": Workload(
         "NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH, seeds=FIVE_SEEDS
     ),

@@ -212,22 +212,23 @@ class Clock:
 
     def _screen(self, items: dict[int, Any], window: Window) -> None:
         assert self.screener is not None
-        progress, stats, failure = self.state.progress, {}, None
+        progress, count, failure = self.state.progress, 0, None
+        stats: Stats = {}
         try:
-            stats = self.screener(items, self.source.rank * len(window.candidates), progress.heads, progress.formula)
+            offset = self.source.rank * len(window.candidates)
+            stats, count = self.screener(items, offset, progress.heads, progress.formula)
         except Exception as error:
             if self.state.config.screen:
                 error.add_note("This was in PDD's screen, a forward pass in evaluation mode. Remove screen=True.")
                 raise
             failure = f"{type(error).__name__}: {error}"
-        parts, failures, heads = zip(*gather((stats, failure, progress.heads)), strict=True)
+        parts, counts, failures, heads = zip(*gather((stats, count, failure, progress.heads)), strict=True)
         progress.heads = max(heads, key=len)
-        if stats := concatenated(list(parts)):
-            progress.screened += len(stats["row"])
+        progress.screened += sum(counts)
         if any(failures):
             progress.screening_cost, progress.screen_failed = None, True
             self._say(f"PDD: screening is off from here on. {next(filter(None, failures))}")
-        elif stats:
+        elif stats := concatenated(list(parts)):
             self._observe(stats, screened=True)
 
     def _observe(self, stats: Stats, screened: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Screening: a forward pass that gives rows their difficulty before they are chosen, and leaves no trace."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,17 +12,21 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
+from ..introspect import padding
 from ..introspect import rows as row_facts
 from ..introspect.graph import nearest_module
 from ..rng import preserved_rng
 from ..tasks.base import Stats
 from .batches import Window
 from .loader import Batch, Fetcher
-from .probe import ModelInfo
+from .probe import ModelInfo, Probe
 from .processes import rank_and_count
 from .recorder import Recorder, new_probe
 
 LossFunction = Callable[[nn.Module, Any], Tensor]
+
+_CHECKED_ROWS = 4
+_TOLERANCE = 0.1  # above bf16's rounding, and well within the octave that difficulty is binned by
 
 
 @dataclass
@@ -33,36 +37,53 @@ class Screener:
     batch_size: int
     device: torch.device | None
 
-    def __call__(self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None) -> Stats:
-        """Statistics of `items`, which are keyed by row. Every process must call it.
+    def __call__(
+        self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None
+    ) -> tuple[Stats, int]:
+        """Statistics of `items`, which are keyed by row, and how many rows the model got. Every process must call it.
 
         `heads` names the modules from which gradients are on, and is filled in by the first call. `formula` is that
         of the training loss, where autograd shows it.
         """
         with preserved_rng(self.device), _evaluating(self.info.model), torch.enable_grad():
             if not items:
-                return {}
+                return {}, 0
             lengths = row_facts.lengths(list(items.values()))
             # Text that the collator will tokenise has only its characters to go by.
-            sizes = lengths if lengths.any() else np.array([row_facts.characters(item) for item in items.values()])
-            order = np.argsort(-sizes, kind="stable")
+            size_of = padding.tokens if lengths.any() else row_facts.characters
+            order = np.lexsort(([-size_of(item) for item in items.values()], -lengths))
             rows, lengths = np.array(list(items))[order], np.maximum(lengths[order], 1)
-            recorder, start = Recorder(self.info), 0
+            recorder, start, checked = Recorder(self.info), 0, 0
             times = self.info.task.screen_batches if self.info.task else 1
+            trim = None if len(rows) >= 8 * _CHECKED_ROWS else False
             while start < len(rows):
                 # Shorter rows come in larger batches. Finding the heads takes a whole graph, so two rows do for it.
                 size = self.batch_size * min(times * lengths[0] // lengths[start], 4 * times) if heads else 2
-                part = rows[start : start + size].tolist()
-                self._run(
-                    self.fetcher.collate([row_facts.copied(items[row]) for row in part], part, start),
-                    recorder,
-                    heads,
-                    formula,
-                )
+                batch = self._collate(items, rows[start : start + size], start)
+                if heads and trim is not False and (inputs := padding.trimmed(batch.inputs)) is not None:
+                    if trim is None:
+                        shortest = self._collate(items, rows[-_CHECKED_ROWS:], 0)
+                        trim, checked = self._ignores_padding(shortest, heads, formula)
+                    batch = batch._replace(inputs=inputs) if trim else batch
+                probe, loss = self._run(batch, heads, formula)
+                recorder.add(probe, batch, loss, probe.difficulty())
                 start += size
-        return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)]))
+        return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)])), len(rows) + checked
 
-    def _run(self, batch: Batch, recorder: Recorder, heads: list[str], formula: list[str] | None) -> None:
+    def _collate(self, items: dict[int, Any], rows: np.ndarray, start: int) -> Batch:
+        return self.fetcher.collate([row_facts.copied(items[row]) for row in rows.tolist()], rows.tolist(), start)
+
+    def _ignores_padding(self, batch: Batch, heads: list[str], formula: list[str] | None) -> tuple[bool, int]:
+        """Whether the rows are as hard without their padding as with it, and how many rows it took to find out."""
+        if (inputs := padding.trimmed(batch.inputs)) is None:
+            return False, 0
+        padded, same = self._run(batch, heads, formula)[0].difficulty(), False
+        with suppress(Exception):  # the model or the loss may need the whole width
+            unpadded = self._run(batch._replace(inputs=inputs), heads, formula)[0].difficulty()
+            same = torch.allclose(unpadded, padded, rtol=_TOLERANCE, atol=1e-6)
+        return same, 2 * len(padded)
+
+    def _run(self, batch: Batch, heads: list[str], formula: list[str] | None) -> tuple[Probe, Tensor]:
         model, inputs = self.info.model, send_to_device(batch.inputs, self.device) if self.device else batch.inputs
         probe = new_probe(self.info, inputs, batch)
         if probe.own is not probe.labels:
@@ -77,7 +98,7 @@ class Screener:
         gradients = torch.autograd.grad(loss, [GradientEdge(*edge) for edge in graph.reached])
         for edge, gradient in zip(graph.reached, gradients, strict=True):
             probe.add_gradient(edge, gradient)
-        recorder.add(probe, batch, loss, probe.difficulty())
+        return probe, loss
 
 
 @contextmanager
