@@ -1,6 +1,7 @@
 """The rule benchmark's tables."""
 
 import json
+from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean, stdev
@@ -24,7 +25,7 @@ KEY = """
 Scores are in percent. Differences are paired by seed, ± one standard error where there are several seeds.
 "Both" is the mean of the validation and test differences; worst recall and log loss are on the test split. "Cheaper"
 divides the full run's datapoints by the row's, a screened row counting a third. CPU seconds are rough, since other
-jobs shared the machine, and count only the runs with the precision and processor of the default rule's first.
+jobs shared the machine, and count only the runs with the precision, processor and threads of the default rule's first.
 Runs took one thread, but for those that are timed below. The processor and PyTorch above are the latest run's: all
 bf16 runs, and the tasks without classes, had PyTorch 2.14.
 CIFAR-10 is a JPEG copy, so its accuracy is not comparable with published figures.
@@ -45,8 +46,9 @@ def mean(runs: list[Result], name: str) -> float:
 
 
 def seconds(runs: list[Result], like: Result) -> str:
-    """Times compare only within one precision and processor."""
-    alike = [run for run in runs if all(run.get(key) == like.get(key) for key in ("precision", "processor"))]
+    """Times compare only within one precision, processor and number of threads."""
+    keys = "precision", "processor", "threads"
+    alike = [run for run in runs if all(run.get(key) == like.get(key) for key in keys)]
     return f"{mean(alike, 'cpu_seconds'):.0f}" if alike else ""
 
 
@@ -95,23 +97,17 @@ def section(results: list[Result], workload: str) -> str:
 
 def wall_clock(results: list[Result]) -> str:
     idle = {(run["workload"], run["seed"], run["method"]): run for run in results if run.get("idle")}
-    pairs = [
-        (idle[(*key[:2], "full")], run)
-        for key, run in idle.items()
-        if key[2] == "default" and (*key[:2], "full") in idle
-    ]
-    rows = [
-        [
-            WORKLOADS[ours["workload"]].title,
-            ours["precision"],
-            str(ours["threads"]),
-            *(f"{run['wall_seconds']:.0f}" for run in (full, ours)),
-            f"{full['wall_seconds'] / ours['wall_seconds']:.2f}×",
-        ]
-        for full, ours in pairs
-    ]
-    table = tables.table(["Workload", "Precision", "Threads", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
-    return f"## Wall-clock time\n\nOne seed each, run with `--idle` on an otherwise idle machine.\n\n{table}"
+    pairs = defaultdict(list)
+    for (workload, seed, method), ours in idle.items():
+        if method == "default" and (full := idle.get((workload, seed, "full"))):
+            pairs[WORKLOADS[workload].title, ours["precision"], str(ours["threads"])].append((full, ours))
+    rows = []
+    for names, runs in pairs.items():
+        before, after = (fmean(run["wall_seconds"] for run in arm) for arm in zip(*runs, strict=True))
+        rows.append([*names, str(len(runs)), f"{before:.0f}", f"{after:.0f}", f"{before / after:.2f}×"])
+    table = tables.table(["Workload", "Precision", "Threads", "Seeds", "Trainer, s", "PDDTrainer, s", "Faster"], rows)
+    note = "Run with `--idle` on an otherwise idle virtual machine, whose speed varies by up to a third between runs."
+    return f"## Wall-clock time\n\n{note}\n\n{table}"
 
 
 def write(results: list[Result], path: Path) -> None:

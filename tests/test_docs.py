@@ -105,15 +105,18 @@ def table_rows(text):
 def test_the_readmes_figures_are_the_results():
     results = (ROOT / "benchmarks/results/rules.md").read_text()
     rows = table_rows((ROOT / "README.md").read_text().partition("## Results")[2].partition("## Limits")[0])
+    sections = dict(part.split("\n", 1) for part in results.split("\n## "))
+    faster = {r["Workload"]: r["Faster"] for r in table_rows(sections["Wall-clock time"]) if r["Precision"] == "fp32"}
     assert len(rows) > 4
     for row in rows:
-        section = results.partition(f"## {row['Workload']}\n")[2].partition("\n## ")[0]
+        section = sections[row["Workload"]]
         arms = {arm["Method"].partition(" (budget")[0]: arm for arm in table_rows(section)}
         ours = arms["PDD, default rule"]
         assert [cell.replace("−", "-") for cell in row.values()][1:] == [
             re.search(r"(\d+) epoch", section)[1],
             arms["Full run"]["Test"],
             ours["Both − full"],
+            faster.get(row["Workload"], "—"),
             ours["Cheaper"],
             *(arms.get("Control", {}).get(column, "—") for column in ("Both − default", "Cheaper")),
         ]
