@@ -2,9 +2,10 @@
 
 from collections import UserDict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from .rows import copied
@@ -14,8 +15,10 @@ _MULTIPLE = 8  # tensor cores want it, and a compiled model meets fewer shapes
 
 def tokens(item: Any) -> int:
     """A row's length without its padding; 0 for a row without a mask."""
-    mask = item.get("attention_mask") if isinstance(item, Mapping) else None
-    return 0 if mask is None else int(torch.as_tensor(mask).count_nonzero())
+    with suppress(TypeError, ValueError):  # ragged, as a row's choices are
+        if isinstance(item, Mapping) and "attention_mask" in item:
+            return int(np.count_nonzero(np.asarray(item["attention_mask"])))
+    return 0
 
 
 def trimmed(inputs: Any) -> Any | None:

@@ -96,3 +96,14 @@ def test_trimming_removes_padding_alone(seed):
 
 def test_padding_on_the_left_stays():
     assert trimmed({"attention_mask": torch.arange(40)[None] > 30}) is None
+
+
+def test_rows_with_choices_of_several_lengths_are_screened(tmp_path):
+    def collate(rows):
+        batch = pad_all([{"input_ids": ids, "labels": 0} for row in rows for ids in row["input_ids"]])
+        choices = {name: batch[name].view(len(rows), 2, WIDTH) for name in ("input_ids", "attention_mask")}
+        return choices | {"labels": torch.tensor([row["labels"] for row in rows])}
+
+    rows = [{"input_ids": [[1], [2, 2]], "attention_mask": [[1], [1, 1]], "labels": 1}] * 100
+    settings = {"model": bert(transformers.BertForMultipleChoice), "extra": {"data_collator": collate}}
+    assert trained(tmp_path, PDDConfig(screen=True), data=rows, num_train_epochs=1, **settings).pdd_history.screened
