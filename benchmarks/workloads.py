@@ -205,7 +205,7 @@ def _crowded_scenes(root: Path) -> Data:
 FIVE_SEEDS = tuple(range(5))  # where three leave the gap to the full run in doubt
 _FASHION = Workload("Fashion-MNIST", partial(_images, "fashion_mnist"), 20, 0.1, 128, sgd=True)
 _SST2 = Workload("SST-2, two layers of MiniLM", partial(_first_layers, read_sst2), 3, 3e-4, 32)
-_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH, seeds=FIVE_SEEDS)
+_BANKING = Workload("Banking77", _banking77, 10, 5e-4, 32, arguments=BY_LENGTH)
 
 WORKLOADS = {
     "sst2_once": Workload("SST-2, MiniLM-L6, one epoch", partial(_ordinary_script, read_sst2), 1, 1e-4, 32),
@@ -224,7 +224,7 @@ WORKLOADS = {
     "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64, seeds=FIVE_SEEDS),
     "fashion": _FASHION,
     "cifar": Workload("CIFAR-10 (JPEG copies)", partial(_images, "cifar10"), 24, 0.1, 128, sgd=True),
-    "banking": _BANKING,
+    "banking": replace(_BANKING, seeds=FIVE_SEEDS),
     "noisy": replace(
         _FASHION, title="Fashion-MNIST, 20% of labels redrawn", load=partial(_FASHION.load, alter=_redraw_a_fifth)
     ),
@@ -236,9 +236,7 @@ WORKLOADS = {
     ),
     "fine_tune": Workload("Pretrained ResNet-18 on 10,000 CIFAR-10 JPEG copies", _fine_tuning, 8, 1e-3, 128),
     "short": replace(_BANKING, title="Banking77, three epochs", epochs=3, seeds=(0, 1)),
-    "short_random": replace(
-        _BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}, seeds=(0, 1, 2)
-    ),
+    "short_random": replace(_BANKING, title="Banking77, three epochs in random batches", epochs=3, arguments={}),
     "multi_label": Workload(
         "NLU++ banking (multi-label)", _nlupp, 30, 1e-3, 32, "micro-F1", arguments=BY_LENGTH, seeds=FIVE_SEEDS
     ),

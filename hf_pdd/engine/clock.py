@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..introspect.model import class_names, has_embeddings, reason_not_to_screen, screening_cost
-from ..selection.history import History
+from ..selection.history import SCREEN_COST, History
 from ..selection.rule import KeepAll, WindowRule
 from ..tasks.base import Stats
 from . import checkpoint, messages
@@ -23,6 +23,7 @@ from .recorder import concatenated
 from .screen import LossFunction, Screener
 from .source import Source
 from .stepper import Observed, Stepper
+from .trim import MOST_CHECKED_ROWS, Trimmer
 
 
 class Clock:
@@ -35,9 +36,12 @@ class Clock:
         self.planner = Planner(self.state, source, has_embeddings(self.info.model))
         self.feeder = Feeder(source, self.state.seed)
         self.screener, self._no_screen = None, screen_loss if isinstance(screen_loss, str) else None
+        self.trimmer: Trimmer | None = None
         if callable(screen_loss) and self.state.config.screen is not False:
             fetcher = self.feeder.loader.fetcher
             self.screener = Screener(self.info, screen_loss, fetcher, source.layout.batch_size, source.device)
+            if isinstance(self.state.rule, WindowRule) and not self.state.batch_norm:
+                self.trimmer = Trimmer(self.state, self.screener)
         self._batches: deque[Batch] = deque()
         self._step_size = self._requested = 0
         self._serving = self._in_step = self._opened = False
@@ -91,7 +95,7 @@ class Clock:
                 self._open_window()
             window = state.windows[0]
             self._step_size = window.batches_at(progress.position, state.layout)
-            self._batches.extend(self.feeder.next_batch(window) for _ in range(self._step_size))
+            self._batches.extend(map(self.feeder.to_device, self._take_batches(window)))
             window.done += self._step_size
         progress.position, self._in_step = progress.position + 1, True
         return [batch.inputs for batch in self._batches]
@@ -182,6 +186,16 @@ class Clock:
             info.model, self.source.loader.dataset, info.keys, info.task.num_classes
         )
 
+    def _take_batches(self, window: Window) -> list[Batch]:
+        batches = [self.feeder.next_batch(window) for _ in range(self._step_size)]
+        if not batches or self.trimmer is None or not self.planner.may_screen:
+            return batches
+        # In every window, since a model can come to depend on its padding as it learns.
+        cost = SCREEN_COST * MOST_CHECKED_ROWS * self.state.layout.processes
+        if not window.done and (self.state.config.budget is None or cost <= self.planner.left()):
+            self.trimmer.check(batches[0])
+        return list(map(self.trimmer, batches))
+
     def _plan_window(self) -> None:
         queue = self.state.queue
         assert queue is not None
@@ -216,7 +230,8 @@ class Clock:
         stats: Stats = {}
         try:
             offset = self.source.rank * len(window.candidates)
-            stats, count = self.screener(items, offset, progress.heads, progress.formula)
+            stats = self.screener(items, offset, progress.heads, progress.formula, progress.widths)
+            count = len(items)
         except Exception as error:
             if self.state.config.screen:
                 error.add_note("This was in PDD's screen, a forward pass in evaluation mode. Remove screen=True.")

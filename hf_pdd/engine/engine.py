@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..config import PDDConfig, or_default
 from ..errors import Unsupported
 from ..introspect.labels import label_keys
-from ..introspect.model import has_batch_norm
+from ..introspect.model import has_batch_norm, needs_fixed_shapes
 from ..introspect.rows import has_fixed_rows
 from ..selection.rule import KeepAll, WindowRule
 from .clock import Clock
@@ -68,7 +68,8 @@ class Engine(Clock):
         names = [label_names] if isinstance(label_names, str) else list(label_names)
         config, keys = or_default(config, "config"), label_keys(names)
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
-        info = ModelInfo(extract_model_from_parallel(model, keep_torch_compile=False), keys, config.task, None, names)
+        bare = extract_model_from_parallel(model, keep_torch_compile=False)
+        info = ModelInfo(bare, keys, config.task, None, names, needs_fixed_shapes(model, accelerator))
         check_loader(loader)
         if isinstance(loader.dataset, IterableDataset):
             if not isinstance(config.build_rule(), WindowRule | KeepAll):

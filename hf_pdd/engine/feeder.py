@@ -58,9 +58,10 @@ class Feeder:
                     fetched = dict(zip(missing, self.loader.take(), strict=True))
             # Copies, since a sampler may repeat a row and a collator may edit it.
             items = [copied(self.held[row]) if row in self.held else fetched[row] for row in rows]
-            batch = self.loader.fetcher.collate(items, rows, start)
-        else:
-            batch = self.loader.take()
+            return self.loader.fetcher.collate(items, rows, start)
+        return self.loader.take()
+
+    def to_device(self, batch: Batch) -> Batch:
         if (device := self.source.device) is None or device.type == "cpu":
             return batch
         non_blocking = device.type == "cuda" and self.loader.options["pin_memory"]

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from ..introspect import rows as row_facts
 from ..introspect.collator import Collator
+from ..introspect.padding import unpadded_lengths
 from ..rng import seed_all
 
 WORKER_OPTIONS = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
@@ -93,7 +94,10 @@ class Fetcher(Dataset[Any]):
             self.collator(items) if one_each else (self.collator.collate(items), np.arange(len(rows)), None)
         )
         size = max(row_facts.size_in_bytes(inputs) // len(rows), row_facts.size_in_bytes(items[0]) if one_each else 0)
-        lengths = lengths[order] if lengths.any() else row_facts.unpadded_lengths(inputs, len(order))
+        lengths = lengths[order]
+        # Rows that are all as long may have been padded to that length, or not be tokenised yet.
+        if not np.ptp(lengths) and (unpadded := unpadded_lengths(inputs, len(order))).any():
+            lengths = unpadded
         return Batch(inputs, start + order, classes, fingerprints[order], lengths, size, self.collator.lost)
 
 

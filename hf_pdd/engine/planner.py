@@ -134,10 +134,15 @@ class Planner:
     def _trusted(self) -> bool:
         return self.state.selector is not None and not self.state.progress.blind
 
+    @property
+    def may_screen(self) -> bool:
+        cost = self.state.progress.screening_cost
+        return cost is not None and self._trusted and (cost < 1 or bool(self.state.config.screen))
+
     def _with_screen(self, window: Window) -> Window:
         state, cost, rule = self.state, self.state.progress.screening_cost, self.state.rule
         assert isinstance(rule, WindowRule)
-        if cost is None or not self._trusted or not (cost < 1 or state.config.screen):
+        if cost is None or not self.may_screen:
             return window
         wanted = np.ones(len(window.candidates), bool)
         if not state.config.screen:

@@ -1,7 +1,7 @@
 """Screening: a forward pass that gives rows their difficulty before they are chosen, and leaves no trace."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,9 +25,6 @@ from .recorder import Recorder, new_probe
 
 LossFunction = Callable[[nn.Module, Any], Tensor]
 
-_CHECKED_ROWS = 4
-_TOLERANCE = 0.1  # above bf16's rounding, and well within the octave that difficulty is binned by
-
 
 @dataclass
 class Screener:
@@ -38,52 +35,50 @@ class Screener:
     device: torch.device | None
 
     def __call__(
-        self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None
-    ) -> tuple[Stats, int]:
-        """Statistics of `items`, which are keyed by row, and how many rows the model got. Every process must call it.
+        self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None, widths: list[int]
+    ) -> Stats:
+        """Statistics of `items`, which are keyed by row. Every process must call it.
 
         `heads` names the modules from which gradients are on, and is filled in by the first call. `formula` is that
-        of the training loss, where autograd shows it.
+        of the training loss, where autograd shows it. `widths` is as for `trimmed`.
         """
-        with preserved_rng(self.device), _evaluating(self.info.model), torch.enable_grad():
+        with self.without_trace():
             if not items:
-                return {}, 0
+                return {}
             lengths = row_facts.lengths(list(items.values()))
             # Text that the collator will tokenise has only its characters to go by.
             size_of = padding.tokens if lengths.any() else row_facts.characters
             order = np.lexsort(([-size_of(item) for item in items.values()], -lengths))
             rows, lengths = np.array(list(items))[order], np.maximum(lengths[order], 1)
-            recorder, start, checked = Recorder(self.info), 0, 0
+            recorder, start = Recorder(self.info), 0
             times = self.info.task.screen_batches if self.info.task else 1
-            trim = None if len(rows) >= 8 * _CHECKED_ROWS else False
             while start < len(rows):
                 # Shorter rows come in larger batches. Finding the heads takes a whole graph, so two rows do for it.
                 size = self.batch_size * min(times * lengths[0] // lengths[start], 4 * times) if heads else 2
-                batch = self._collate(items, rows[start : start + size], start)
-                if heads and trim is not False and (inputs := padding.trimmed(batch.inputs)) is not None:
-                    if trim is None:
-                        shortest = self._collate(items, rows[-_CHECKED_ROWS:], 0)
-                        trim, checked = self._ignores_padding(shortest, heads, formula)
-                    batch = batch._replace(inputs=inputs) if trim else batch
-                probe, loss = self._run(batch, heads, formula)
+                part = rows[start : start + size].tolist()
+                batch = self.fetcher.collate([row_facts.copied(items[row]) for row in part], part, start)
+                probe, loss = self.run(self.trimmed(batch, widths), heads, formula)
                 recorder.add(probe, batch, loss, probe.difficulty())
                 start += size
-        return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)])), len(rows) + checked
+        return recorder.flush(Window(0, 0, offset).fill(rows, [len(rows)]))
 
-    def _collate(self, items: dict[int, Any], rows: np.ndarray, start: int) -> Batch:
-        return self.fetcher.collate([row_facts.copied(items[row]) for row in rows.tolist()], rows.tolist(), start)
+    def needed_width(self, batch: Batch) -> int | None:
+        return padding.needed_width(batch.inputs, len(batch.positions), self.info.keys)
 
-    def _ignores_padding(self, batch: Batch, heads: list[str], formula: list[str] | None) -> tuple[bool, int]:
-        """Whether the rows are as hard without their padding as with it, and how many rows it took to find out."""
-        if (inputs := padding.trimmed(batch.inputs)) is None:
-            return False, 0
-        padded, same = self._run(batch, heads, formula)[0].difficulty(), False
-        with suppress(Exception):  # the model or the loss may need the whole width
-            unpadded = self._run(batch._replace(inputs=inputs), heads, formula)[0].difficulty()
-            same = torch.allclose(unpadded, padded, rtol=_TOLERANCE, atol=1e-6)
-        return same, 2 * len(padded)
+    def trimmed(self, batch: Batch, widths: list[int]) -> Batch:
+        """`batch` at the least of `widths` that cuts off padding alone, if there is one."""
+        needed = self.needed_width(batch) if widths else None
+        fitting = [width for width in widths if needed and width >= needed]
+        return batch._replace(inputs=padding.trimmed(batch.inputs, min(fitting))) if fitting else batch
 
-    def _run(self, batch: Batch, heads: list[str], formula: list[str] | None) -> tuple[Probe, Tensor]:
+    @contextmanager
+    def without_trace(self) -> Iterator[None]:
+        """Around calls of `run`."""
+        with preserved_rng(self.device), _evaluating(self.info.model), torch.enable_grad():
+            yield
+
+    def run(self, batch: Batch, heads: list[str], formula: list[str] | None) -> tuple[Probe, Tensor]:
+        """One batch's probe, with its gradients, and its loss."""
         model, inputs = self.info.model, send_to_device(batch.inputs, self.device) if self.device else batch.inputs
         probe = new_probe(self.info, inputs, batch)
         if probe.own is not probe.labels:
@@ -104,9 +99,11 @@ class Screener:
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode, on copies of the buffers. Afterwards each module has its own mode and attributes again."""
-    before = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
+    before: list[Any] = [
+        (module, dict(vars(module)), dict(module._buffers), dict(module._modules)) for module in model.modules()
+    ]
     try:
-        for module, _, buffers in before:
+        for module, _, buffers, _ in before:
             for name, buffer in buffers.items():
                 module._buffers[name] = copy = row_facts.copied(buffer)
                 # A checkpoint holds only the main process's BatchNorm statistics, so all must screen with those.
@@ -115,11 +112,15 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         model.eval()
         yield
     finally:
-        for module, attributes, _ in before:
+        for module, attributes, *_ in before:
             if module.training != attributes["training"]:
                 module.train(attributes["training"])  # not the flag alone: some adapters merge and unmerge here
-        for module, attributes, buffers in before:
-            for holder, values in ((vars(module), attributes), (module._buffers, buffers)):
+        for module, attributes, buffers, children in before:
+            for holder, values in (
+                (vars(module), attributes),
+                (module._buffers, buffers),
+                (module._modules, children),
+            ):
                 holder.clear()
                 holder.update(values)
 

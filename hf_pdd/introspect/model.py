@@ -49,6 +49,16 @@ def has_embeddings(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Embedding) for module in model.modules())
 
 
+def needs_fixed_shapes(model: nn.Module, accelerator: Any) -> bool:
+    """Whether a batch of a new shape is slow or fails: under a compiler, in fp8, or on a device such as a TPU."""
+    if accelerator and (accelerator.state.dynamo_plugin.backend != "NO" or accelerator.mixed_precision == "fp8"):
+        return True
+    return any(parameter.device.type not in ("cpu", "cuda") for parameter in model.parameters()) or any(
+        module._compiled_call_impl or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
 def reason_not_to_screen(model: nn.Module) -> str | None:
     if sum(parameter.numel() for parameter in model.parameters()) < _LEAST_PARAMETERS:
         return "a forward pass saves too little on a model with under a million parameters"

@@ -35,13 +35,6 @@ def lengths(items: list[Any]) -> np.ndarray:
     return np.array([len(item[key]) if key and item is not None else 0 for item in items])
 
 
-def unpadded_lengths(inputs: Any, count: int) -> np.ndarray:
-    """The same from a batch of `count` rows, for a collator that tokenises."""
-    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    fits = isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == count
-    return mask.count_nonzero(1).cpu().numpy() if fits else np.zeros(count, int)  # type: ignore[union-attr]
-
-
 def characters(item: Any) -> int:
     return sum(len(value) for value in _values(item) if isinstance(value, str))
 

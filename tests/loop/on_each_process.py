@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from task_cases import CASES
+from test_padding import bert, padded, texts
 from torch.utils.data import DataLoader, DistributedSampler
 from toys import (
     INTERVALS,
@@ -89,6 +90,18 @@ def without_classes(folder, name):
     return [flat(whole.model).tolist(), flat(resumed.model).tolist(), history.datapoints / history.full_datapoints]
 
 
+def padded_text(folder):
+    settings = {"config": PDDConfig(screen=True), "data": [*map(padded, texts())], **SHARED, "num_train_epochs": 2}
+    whole = build(folder, model=bert(), save_strategy="steps", save_steps=70, **settings)
+    widths = set()
+    whole.model.register_forward_pre_hook(lambda _, __, given: widths.add(given["input_ids"].shape), with_kwargs=True)
+    whole.train()
+    torch.distributed.barrier()
+    resumed = build(folder, model=bert(), **settings)
+    resumed.train(str(folder / "checkpoint-70"))
+    return [flat(whole.model).tolist(), flat(resumed.model).tolist(), len({w for rows, w in widths if rows == 8})]
+
+
 def main(folder, other_checkpoint):
     def noisy(task):
         if task == "screened":
@@ -121,6 +134,7 @@ def main(folder, other_checkpoint):
         ]
     if os.environ["LOCAL_WORLD_SIZE"] == "2":
         found["without classes"] = {name: without_classes(folder / name, name) for name in CASES}
+        found["padded text"] = padded_text(folder / "padded")
     (folder / f"rank{torch.distributed.get_rank()}.json").write_text(json.dumps(found))
 
 

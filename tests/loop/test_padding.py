@@ -1,17 +1,26 @@
-"""Text that is padded to a fixed length: the screen leaves the padding out, where that changes nothing."""
+"""Text that is padded to a fixed length: the padding is left out, where that changes nothing."""
 
 import numpy as np
 import pytest
 import torch
 import transformers
 from torch import nn
-from toys import trained
+from toys import build, same_weights, trained, weights_of
 
-from hf_pdd import PDDConfig
-from hf_pdd.introspect.padding import trimmed
+from hf_pdd import PDDConfig, PDDTrainer
+from hf_pdd.introspect.model import needs_fixed_shapes
+from hf_pdd.introspect.padding import needed_width, trimmed
 
 WIDTH = 64
+CHECKED = 4  # rows; no other batch here has that many
 BERT = {"vocab_size": 3, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+REFORMER = {
+    "attn_layers": ["local"],
+    "local_attn_chunk_length": 64,
+    "axial_pos_shape": [8, 8],
+    "axial_pos_embds_dim": [4, 4],
+    "max_position_embeddings": 64,
+}
 
 
 def padded(row):
@@ -26,56 +35,198 @@ def pad_all(rows):
 
 
 class Bag(nn.Module):
-    def __init__(self, pool, features):
+    """`pool` takes the module, the embeddings and the mask."""
+
+    def __init__(self, pool, features=4):
         super().__init__()
         self.embedding, self.head, self.pool = nn.Embedding(3, 4), nn.Linear(features, 2), pool
 
     def forward(self, input_ids, attention_mask, labels):
-        logits = self.head(self.pool(self.embedding(input_ids)))
+        logits = self.head(self.pool(self, self.embedding(input_ids), attention_mask[..., None]))
         return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
-def run(tmp_path, build, tokens=False, in_collator=False, budget=None):
-    """The history, and the masks of the trained and of the screened batches."""
-    lengths = np.random.default_rng(0).integers(2, 40, 1600).tolist()
-    rows = [{"input_ids": [1 + i % 2] * n, "labels": [i % 2] * n if tokens else i % 2} for i, n in enumerate(lengths)]
+def masked_mean(_, embedded, mask):
+    return (embedded * mask).sum(1) / mask.sum(1)
+
+
+def texts(count=1600, tokens=False, longest=39):
+    lengths = np.random.default_rng(0).integers(2, longest + 1, count).tolist()
+    return [{"input_ids": [1 + i % 2] * n, "labels": [i % 2] * n if tokens else i % 2} for i, n in enumerate(lengths)]
+
+
+def run(tmp_path, make, tokens=False, in_collator=False, budget=None, screen=True, **settings):
+    """The trainer, and the masks of the trained batches and of all others that the model got."""
     transformers.set_seed(0)
-    model, masks = build(), {True: [], False: []}
-    model.register_forward_pre_hook(lambda m, _, kw: masks[m.training].append(kw["attention_mask"]), with_kwargs=True)
+    model, rows, masks, seen = make(), texts(tokens=tokens), {True: [], False: []}, []
+    model.register_forward_pre_hook(
+        lambda module, _, given: seen.append((module.training, given["attention_mask"])), with_kwargs=True
+    )
     data = {"data": rows, "extra": {"data_collator": pad_all}} if in_collator else {"data": [*map(padded, rows)]}
-    config = PDDConfig(screen=True, budget=budget)
-    history = trained(tmp_path, config, model=model, num_train_epochs=1, learning_rate=0.01, **data).pdd_history
-    assert (history.datapoints, history.screened) == tuple(sum(map(len, masks[mode])) for mode in (True, False))
-    assert {mask.shape[1] for mask in masks[True]} == {WIDTH}
-    return history, masks[False]
+    settings = {"num_train_epochs": 1, "learning_rate": 0.01} | data | settings
+    trainer = trained(tmp_path, PDDConfig(screen=screen, budget=budget), model=model, **settings)
+    for training, mask in seen:
+        masks[training and len(mask) != CHECKED].append(mask)
+    return trainer, masks[True], masks[False]
 
 
-def bert(head=transformers.BertForSequenceClassification):
-    return head(transformers.BertConfig(**BERT))
+def filled(masks):
+    return sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks)
+
+
+def widths(masks):
+    return {mask.shape[1] for mask in masks}
+
+
+def bert(head=transformers.BertForSequenceClassification, **config):
+    return head(transformers.BertConfig(**BERT | config))
 
 
 @pytest.mark.parametrize("in_collator", [False, True])
-@pytest.mark.parametrize("head", [transformers.BertForSequenceClassification, transformers.BertForTokenClassification])
-def test_the_screen_spares_the_padding_and_training_keeps_it(tmp_path, head, in_collator):
-    history, masks = run(tmp_path, lambda: bert(head), head is transformers.BertForTokenClassification, in_collator)
-    assert history.datapoints < 1600
-    assert sum(mask.sum() for mask in masks) / sum(mask.numel() for mask in masks) > 0.7
+def test_a_classifier_is_spared_the_padding_and_every_pass_is_counted(tmp_path, in_collator):
+    trainer, steps, others = run(tmp_path, bert, in_collator=in_collator, num_train_epochs=3)
+    history = trainer.pdd_history
+    assert (history.datapoints, history.screened) == (sum(map(len, steps)), sum(map(len, others)))
+    assert min(filled(steps), filled(others)) > 0.55  # a third with the padding
+    assert sum(mask.sum() for mask in steps) > 0.9 * 20.5 * history.datapoints
+    assert widths(steps) - {WIDTH} <= widths(mask for mask in others if len(mask) == CHECKED)
+
+
+def test_the_weights_end_as_they_would_with_the_padding(tmp_path):
+    """With nothing to drop, and in one epoch, the two runs have the same batches."""
+    rows, ends = [*map(padded, texts(2400))], []
+    for screen in (None, False):
+        transformers.set_seed(0)
+        model = bert(vocab_size=2**17, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        settings = {"num_train_epochs": 1, "optim": "sgd", "learning_rate": 0.5}
+        ends.append(trained(tmp_path, PDDConfig(threshold=1, screen=screen), model=model, data=rows, **settings))
+    assert ends[0].state.total_flos < 0.75 * ends[1].state.total_flos
+    torch.testing.assert_close(weights_of(ends[0]), weights_of(ends[1]), atol=1e-3, rtol=0)
+
+
+def compiled_in_part():
+    model = bert()
+    model.classifier.compile(backend="eager")
+    return model
+
+
+def compiled_forward():
+    model = bert()
+    model.classifier.forward = torch.compile(model.classifier.forward, backend="eager")
+    return model
 
 
 @pytest.mark.parametrize(
-    "build",
-    [lambda: Bag(lambda x: x.mean(1), 4), lambda: Bag(lambda x: x.flatten(1), 4 * WIDTH)],
-    ids=["averages over the padding", "needs the whole width"],
+    ("make", "tokens"),
+    [
+        (lambda: bert(transformers.BertForTokenClassification), True),
+        (compiled_in_part, False),
+        (compiled_forward, False),
+    ],
+    ids=["an output for each token", "a compiled module", "a compiled function"],
 )
-def test_a_model_that_reads_its_padding_is_screened_with_it(tmp_path, build):
-    history, masks = run(tmp_path, build)
-    assert history.screened > 1000
-    assert {len(mask) for mask in masks if mask.shape[1] < WIDTH} == {4}
+def test_where_shapes_matter_only_the_screen_leaves_the_padding_out(tmp_path, make, tokens):
+    _, steps, others = run(tmp_path, make, tokens)
+    assert widths(steps) == {WIDTH}
+    assert min(widths(mask for mask in others if len(mask) != CHECKED)) < WIDTH
+
+
+@pytest.mark.parametrize("backend", ["no", "eager"])
+def test_a_compiler_around_the_model_needs_fixed_shapes(tmp_path, backend):
+    trainer = build(tmp_path, **{"torch_compile_backend": backend} if backend != "no" else {})
+    assert needs_fixed_shapes(trainer.model, trainer.accelerator) == (backend != "no")
+    assert needs_fixed_shapes(torch.compile(trainer.model, backend="eager"), None)
+
+
+def whole_width_in_training(module, embedded, mask):
+    assert not module.training or mask.shape[1] == WIDTH
+    return masked_mean(module, embedded, mask)
+
+
+def in_blocks_of_16(module, embedded, mask):
+    return masked_mean(module, embedded.unflatten(1, (-1, 16)).flatten(1, 2), mask)
+
+
+def swaps_a_module_when_short(module, embedded, mask):
+    if mask.shape[1] < WIDTH:
+        module.dense = nn.Identity()
+    return masked_mean(module, embedded, mask)
+
+
+@pytest.mark.parametrize("learning_rate", [0.01, 1e-6])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Bag(lambda _, embedded, mask: embedded.mean(1)),
+        lambda: Bag(lambda _, embedded, mask: embedded.flatten(1), 4 * WIDTH),
+        lambda: Bag(whole_width_in_training),
+        lambda: Bag(swaps_a_module_when_short),
+    ],
+    ids=["averages over it", "needs the whole width", "needs it in training", "changes without it"],
+)
+def test_a_model_that_depends_on_its_padding_keeps_it(tmp_path, make, learning_rate):
+    trainer, steps, others = run(tmp_path, make, learning_rate=learning_rate)
+    assert trainer.pdd_history.screened > 1000
+    assert widths(steps) == widths(mask for mask in others if len(mask) != CHECKED) == {WIDTH}
+    assert not hasattr(trainer.model, "dense")
+
+
+def test_a_model_that_takes_only_some_widths_is_given_no_other(tmp_path):
+    rows = [*map(padded, texts(longest=47))]
+    _, steps, others = run(tmp_path, lambda: Bag(in_blocks_of_16), data=rows, num_train_epochs=4)
+    assert min(widths(steps)) < WIDTH
+    assert all(width % 16 == 0 for width in widths([*steps, *(mask for mask in others if len(mask) != CHECKED)]))
+
+
+def test_the_users_loss_is_in_training_mode_for_real_steps_alone(tmp_path):
+    rows = []
+
+    class Noting(PDDTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            rows.extend(inputs["labels"] if model.training else ())
+            return super().compute_loss(model, inputs, **kwargs)
+
+    trainer, steps, _ = run(tmp_path, bert, cls=Noting)
+    assert min(widths(steps)) < WIDTH
+    assert len(rows) == trainer.pdd_history.datapoints
+
+
+def test_screen_false_leaves_the_batches_alone(tmp_path):
+    _, steps, others = run(tmp_path, lambda: bert(vocab_size=2**17), screen=False)
+    assert (widths(steps), others) == ({WIDTH}, [])
 
 
 @pytest.mark.parametrize("budget", [0.3, 0.7, 0.9])
 def test_the_check_stays_within_a_budget(tmp_path, budget):
-    assert run(tmp_path, bert, budget=budget)[0].cost <= budget * 1600
+    assert run(tmp_path, bert, budget=budget)[0].pdd_history.cost <= budget * 1600
+
+
+def test_a_run_resumes_with_the_widths_that_it_had(tmp_path):
+    whole = run(tmp_path, bert, save_strategy="steps", save_steps=23)[0]
+    for step in (23, 46, 92):
+        settings = {"num_train_epochs": 1, "learning_rate": 0.01, "data": [*map(padded, texts())]}
+        resumed = build(tmp_path / "again", PDDConfig(screen=True), model=bert(), **settings)
+        resumed.train(resume_from_checkpoint=str(tmp_path / f"checkpoint-{step}"))
+        assert same_weights(resumed, whole)
+        assert resumed.pdd_history.screened == whole.pdd_history.screened
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "trims"),
+    [
+        *((name, {}, True) for name in ("roberta", "distilbert", "deberta-v2", "modernbert", "gpt2", "llama")),
+        ("big_bird", {"block_size": 4, "num_random_blocks": 3}, False),
+        ("reformer", REFORMER, False),
+    ],
+)
+def test_transformers_own_models(tmp_path, family, config, trims):
+    def model():
+        settings = transformers.AutoConfig.for_model(family, **BERT | {"pad_token_id": 0} | config)
+        return transformers.AutoModelForSequenceClassification.from_config(settings)
+
+    trainer, steps, _ = run(tmp_path, model, data=[*map(padded, texts(400))])
+    assert trainer.pdd_history.screened > 300
+    assert (min(widths(steps)) < WIDTH) == trims
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -83,19 +234,22 @@ def test_trimming_removes_padding_alone(seed):
     generator = torch.Generator().manual_seed(seed)
     inputs, targets = (torch.arange(40) < torch.randint(1, 41, (2, 1), generator=generator) for _ in range(2))
     labels = torch.randint(1000, (2, 40), generator=generator).where(targets, -100)
-    batch = transformers.BatchEncoding({"attention_mask": inputs, "labels": labels, "weights": torch.ones(2)})
-    result, width = trimmed(batch), -(-int(inputs.sum(1).max()) // 8) * 8
+    batch = {"input_ids": inputs.long(), "attention_mask": inputs, "labels": labels, "weights": torch.ones(2)}
+    batch, width = transformers.BatchEncoding(batch), -(-int(inputs.sum(1).max()) // 8) * 8
+    assert needed_width(batch, 2, ["labels"]) == (None if width == 40 or targets[:, width:].any() else width)
+    result = trimmed(batch, width)
     assert batch["attention_mask"] is inputs
-    if width == 40 or targets[:, width:].any():
-        assert result is None
-    else:
-        assert result["attention_mask"].equal(inputs[:, :width])
-        assert result["labels"].equal(labels[:, :width])
-        assert result["weights"].equal(batch["weights"])
+    assert result["attention_mask"].equal(inputs[:, :width])
+    assert result["labels"].equal(labels[:, :width])
+    assert result["weights"].equal(batch["weights"])
 
 
-def test_padding_on_the_left_stays():
-    assert trimmed({"attention_mask": torch.arange(40)[None] > 30}) is None
+def test_padding_stays_on_the_left_and_where_it_has_labels():
+    ids = (torch.arange(40)[None] < 9).long()
+    batch = {"input_ids": ids, "attention_mask": ids}
+    assert needed_width(batch, 1, ["labels"]) == 16
+    assert needed_width(batch | {"labels": ids}, 1, ["labels"]) is None
+    assert needed_width({name: value.flip(1) for name, value in batch.items()}, 1, ["labels"]) is None
 
 
 def test_rows_with_choices_of_several_lengths_are_screened(tmp_path):

@@ -108,6 +108,9 @@ def test_processes(tmp_path, processes, machines):
     for name, (whole, resumed, share) in ranks[0].get("without classes", {}).items():
         assert whole == resumed == ranks[1]["without classes"][name][0] and share < 1, name
     assert ("without classes" in ranks[0]) == ((processes, machines) == (2, 1))
+    if (processes, machines) == (2, 1):
+        whole, resumed, widths = ranks[0]["padded text"]
+        assert whole == resumed == ranks[1]["padded text"][0] and widths > 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
