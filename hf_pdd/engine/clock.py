@@ -1,5 +1,6 @@
 """Moving a run through its steps, windows and rounds."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -23,7 +24,7 @@ from .recorder import concatenated
 from .screen import LossFunction, Screener
 from .source import Source
 from .stepper import Observed, Stepper
-from .trim import MOST_CHECKED_ROWS, Trimmer
+from .trim import Trimmer
 
 
 class Clock:
@@ -190,10 +191,11 @@ class Clock:
         batches = [self.feeder.next_batch(window) for _ in range(self._step_size)]
         if not batches or self.trimmer is None or not self.planner.may_screen:
             return batches
-        # In every window, since a model can come to depend on its padding as it learns.
-        cost = SCREEN_COST * MOST_CHECKED_ROWS * self.state.layout.processes
-        if not window.done and (self.state.config.budget is None or cost <= self.planner.left()):
-            self.trimmer.check(batches[0])
+        if not window.done:  # in every window, since a model can come to depend on its padding as it learns
+            left = math.inf if self.state.config.budget is None else self.planner.left()
+            self.trimmer.check(batches[0], left / SCREEN_COST / self.state.layout.processes)
+            if self.state.progress.widths:
+                self._say(messages.TRIMMING)
         return list(map(self.trimmer, batches))
 
     def _plan_window(self) -> None:

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from ..config import PDDConfig, or_default
 from ..errors import Unsupported
 from ..introspect.labels import label_keys
-from ..introspect.model import has_batch_norm, needs_fixed_shapes
+from ..introspect.model import has_batch_norm, takes_any_shape
 from ..introspect.rows import has_fixed_rows
 from ..selection.rule import KeepAll, WindowRule
 from .clock import Clock
@@ -42,6 +42,7 @@ class Engine(Clock):
         label_names: A list with the labels' key or index in a batch, if not `labels`, `label` or a tuple's last.
         batch_size: For a batch sampler without a fixed size, the size to plan with.
         no_screen: A reason not to screen, such as a model that cannot run outside its FSDP wrapper.
+        trim: Whether the loop and `loss_fn` can train on text that is cut to less padding than the collator gave it.
         log: Gets the run's lines, in the main process.
     """
 
@@ -60,6 +61,7 @@ class Engine(Clock):
         label_names: Sequence[str | int] | str = (),
         batch_size: int | None = None,
         no_screen: str | None = None,
+        trim: bool = False,
         log: Callable[[str], None] = tqdm.write,
     ) -> None:
         for name, value in {"epochs": epochs, "accumulation": accumulation, "max_steps": max_steps}.items():
@@ -69,7 +71,7 @@ class Engine(Clock):
         config, keys = or_default(config, "config"), label_keys(names)
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
         bare = extract_model_from_parallel(model, keep_torch_compile=False)
-        info = ModelInfo(bare, keys, config.task, None, names, needs_fixed_shapes(model, accelerator))
+        info = ModelInfo(bare, keys, config.task, None, names, trim and takes_any_shape(model, accelerator))
         check_loader(loader)
         if isinstance(loader.dataset, IterableDataset):
             if not isinstance(config.build_rule(), WindowRule | KeepAll):

@@ -12,6 +12,7 @@ HEAVY_CLASS = "one row's class weight outweighs a whole batch, so other batches 
 NO_CLASSES = "the model's output is not class scores"
 MIXED_ROWS = "the loss sets the rows of a batch against one another"
 CHANGED_ROWS = "PDD: the train data set's rows have changed, so all that was known about them is forgotten."
+TRIMMING = "PDD: the model ignores its padding, so spare columns are cut where that is safe. screen=False keeps them."
 _LITTLE = 0.8  # past this share of a full run, the last line says why
 
 

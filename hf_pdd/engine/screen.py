@@ -35,7 +35,7 @@ class Screener:
     device: torch.device | None
 
     def __call__(
-        self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None, widths: list[int]
+        self, items: dict[int, Any], offset: int, heads: list[str], formula: list[str] | None, widths: list[int] | None
     ) -> Stats:
         """Statistics of `items`, which are keyed by row. Every process must call it.
 
@@ -65,10 +65,10 @@ class Screener:
     def needed_width(self, batch: Batch) -> int | None:
         return padding.needed_width(batch.inputs, len(batch.positions), self.info.keys)
 
-    def trimmed(self, batch: Batch, widths: list[int]) -> Batch:
+    def trimmed(self, batch: Batch, widths: list[int] | None) -> Batch:
         """`batch` at the least of `widths` that cuts off padding alone, if there is one."""
         needed = self.needed_width(batch) if widths else None
-        fitting = [width for width in widths if needed and width >= needed]
+        fitting = [width for width in widths or () if needed and width >= needed]
         return batch._replace(inputs=padding.trimmed(batch.inputs, min(fitting))) if fitting else batch
 
     @contextmanager

@@ -46,8 +46,8 @@ class Progress:
     heads: list[str] = field(default_factory=list)
     formula: list[str] | None = None
     """As for `Screener`."""
-    widths: list[int] = field(default_factory=list)
-    """At which the model has been seen to ignore the padding that is cut off."""
+    widths: list[int] | None = field(default_factory=list)
+    """At which the model has been seen to ignore the padding that is cut off. `None` if it does not."""
     client: dict[str, Any] = field(default_factory=dict)
     """Values that the engine's caller keeps with the run."""
 

@@ -3,6 +3,7 @@
 import copy
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,62 +18,63 @@ from .screen import Screener
 from .state import RunState
 
 _CHECKED_ROWS = 4
-MOST_CHECKED_ROWS = 3 * _CHECKED_ROWS
-"""That one check gives the model, in each process."""
 # Both are above bf16's rounding, which a confident row's difficulty magnifies.
 _LOGIT_TOLERANCE, _DIFFICULTY_TOLERANCE = 0.03, 0.1
 
 
 @dataclass
 class Trimmer:
+    """It keeps `Progress.widths`, which the screen uses too."""
+
     state: RunState
     screener: Screener
 
+    @property
+    def _in_training(self) -> bool:
+        # Outputs for each token keep their shape: a `compute_loss_func` may gather or concatenate them.
+        task = self.state.task
+        return self.screener.info.any_width and bool(task and task.num_classes and task.per_row_loss)
+
     def __call__(self, batch: Batch) -> Batch:
         """A training batch, cut to the least checked width that holds it."""
-        task = self.state.task
-        # Outputs for each token keep their shape: the user's code may gather or concatenate them.
-        if self.screener.info.fixed_shapes or not (task and task.num_classes and task.per_row_loss):
-            return batch
-        return self.screener.trimmed(batch, self.state.progress.widths)
+        return self.screener.trimmed(batch, self.state.progress.widths) if self._in_training else batch
 
-    def check(self, batch: Batch) -> None:
-        """Try one width on a few of the batch's rows. A failure withdraws all widths. Every process must call it."""
-        progress, width = self.state.progress, self.screener.needed_width(batch)
-        if width in progress.widths:  # then a narrower one may be new
-            width = self.screener.needed_width(_shortest_rows(batch)) or width
-        if not (widths := set(filter(None, gather(width)))):
+    def check(self, batch: Batch, most_rows: float) -> None:
+        """Try the batch's shortest rows at each new width, or else at the least. Every process must call it."""
+        progress, widths, same, rows = self.state.progress, [], True, 0
+        if (known := progress.widths) is None:
             return
-        # Every process makes the same passes, since a model may exchange values between them in training.
-        outcome = self._ignores_padding(batch, width, new=not widths.issubset(progress.widths))
-        verdicts, counts = zip(*gather(outcome), strict=True)
-        progress.widths = sorted(widths.union(progress.widths)) if all(verdicts) else []
+        # Under dynamic padding the shortest rows have some to spare, but the batch has none.
+        if self.screener.needed_width(batch) or (known and padding.is_text(batch.inputs, len(batch.positions))):
+            sample = _shortest_rows(batch)
+            fitting = padding.widths(sample.inputs, self.screener.needed_width(sample))
+            widths = [width for width in fitting if width not in known] or fitting[:1]
+            widths = widths if (1 + 2 * len(widths)) * _CHECKED_ROWS <= most_rows else []
+            same, rows = self._ignores_padding(sample, widths, known) if widths else (True, 0)
+        tried, verdicts, counts = zip(*gather((widths, same, rows)), strict=True)
         progress.screened += sum(counts)
+        # One failure after a success may be rounding, so it is not final.
+        progress.widths = sorted(set(known).union(*tried)) if all(verdicts) else [] if known else None
 
-    def _ignores_padding(self, batch: Batch, width: int | None, new: bool) -> tuple[bool, int]:
-        """Whether the shortest rows come out the same at `width`, and how many rows the model got."""
+    def _ignores_padding(self, sample: Batch, widths: list[int], known: list[int]) -> tuple[bool, int]:
+        """Whether the rows come out the same at all `widths`, and how many rows the model got."""
         progress, model, passes = self.state.progress, self.screener.info.model, 0
-        sample, heads, modules = _shortest_rows(batch), list(progress.heads), list(model.modules())
+        heads, modules = list(progress.heads), list(model.modules())
 
-        def run(columns: int | None) -> Probe:
+        def run(inputs: Any) -> Probe:
             nonlocal passes
             passes += 1
-            inputs = copied(sample.inputs if columns is None else padding.trimmed(sample.inputs, columns))
-            return self.screener.run(sample._replace(inputs=inputs), heads, progress.formula)[0]
+            return self.screener.run(sample._replace(inputs=copied(inputs)), heads, progress.formula)[0]
 
         same = False
         with self.screener.without_trace(), suppress(Exception):  # the model or the loss may need the whole width
-            padded, calls = run(None), []
-            with model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True, prepend=True):
-                unpadded = run(width)
+            padded, cut = run(sample.inputs), {width: padding.trimmed(sample.inputs, width) for width in widths}
             # BigBird swaps its attention modules for good when it meets a short batch.
-            alike = _alike(padded, unpadded) and modules == list(model.modules())
-            if new:
-                # Reformer refuses other widths in training only. The user's loss would take this for a real step.
-                passes, (args, kwargs) = passes + 1, calls[0]
-                with torch.no_grad():
-                    model.train()
-                    model(*args, **kwargs)
+            alike = all(_alike(padded, run(inputs)) for inputs in cut.values()) and modules == list(model.modules())
+            if alike and self._in_training:
+                model.train()  # Reformer refuses other widths in training only.
+                for width in sorted(cut.keys() - known):
+                    run(cut[width])
             same = alike
         return same, passes * len(sample.positions)
 

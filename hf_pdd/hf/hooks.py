@@ -20,7 +20,7 @@ from ..errors import Unsupported
 from ..overrides import overridden
 from ..selection.history import History
 from . import resume
-from .loss import ScreeningLoss, obstacle_to_screening
+from .loss import ScreeningLoss, may_trim, obstacle_to_screening
 from .reporting import Reporting
 from .steps import Steps
 
@@ -135,6 +135,7 @@ class LoopHooks(Trainer):
             label_names=self.label_names,
             batch_size=args.train_batch_size,
             no_screen=obstacle_to_screening(self, bool(self.pdd_config.screen)),
+            trim=may_trim(self),
             log=log,
         )
 

@@ -50,7 +50,18 @@ class ScreeningLoss:
 def obstacle_to_screening(trainer: Trainer, insisted: bool) -> str | None:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or trainer.args.n_gpu > 1:
         return "the model runs under FSDP, DeepSpeed or DataParallel"
-    owners = (owner.__module__ for owner in type(trainer).__mro__ if "training_step" in vars(owner))
-    if not insisted and ("training_step" in vars(trainer) or set(owners) - _PLAIN_STEPS):
+    if not insisted and _owners(trainer, "training_step") - _PLAIN_STEPS:
         return "the screen would skip your training_step (screen=True tries it, if that changes no input and no loss)"
     return None
+
+
+def may_trim(trainer: Trainer) -> bool:
+    """What a user's step does in training alone cannot be tried beforehand. NEFTune's noise depends on the width."""
+    owners = _owners(trainer, "training_step", "compute_loss", "_prepare_inputs")
+    return owners == {Trainer.__module__} and trainer.neftune_noise_alpha is None
+
+
+def _owners(trainer: Trainer, *methods: str) -> set[str]:
+    """The modules of the classes that define any of `methods`, and "" for the instance itself."""
+    owners = [("", trainer), *((owner.__module__, owner) for owner in type(trainer).__mro__)]
+    return {module for module, owner in owners if vars(owner).keys() & methods}

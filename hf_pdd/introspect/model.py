@@ -10,6 +10,7 @@ from ..errors import Unsupported
 from ..tasks import TASK_TYPES, Example, Task
 
 _LEAST_PARAMETERS = 1_000_000
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 
 
 def infer_task(seen: Example) -> Task:
@@ -49,12 +50,14 @@ def has_embeddings(model: nn.Module) -> bool:
     return any(isinstance(module, nn.Embedding) for module in model.modules())
 
 
-def needs_fixed_shapes(model: nn.Module, accelerator: Any) -> bool:
-    """Whether a batch of a new shape is slow or fails: under a compiler, in fp8, or on a device such as a TPU."""
+def takes_any_shape(model: nn.Module, accelerator: Any) -> bool:
+    """False where a new shape is slow or may fail: under a compiler, in fp8, on a TPU, or in a user's own module."""
     if accelerator and (accelerator.state.dynamo_plugin.backend != "NO" or accelerator.mixed_precision == "fp8"):
-        return True
-    return any(parameter.device.type not in ("cpu", "cuda") for parameter in model.parameters()) or any(
-        module._compiled_call_impl or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+        return False
+    return all(parameter.device.type in ("cpu", "cuda") for parameter in model.parameters()) and all(
+        type(module).__module__.partition(".")[0] in _LIBRARIES
+        and not module._compiled_call_impl
+        and not hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
         for module in model.modules()
     )
 

@@ -1,6 +1,7 @@
 """Padding: how much of a row it is, and the columns that no row of a batch needs, as under `padding="max_length"`."""
 
 import copy
+from bisect import bisect_right
 from collections import UserDict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +12,8 @@ from torch import Tensor
 
 from .labels import label_key
 
-_MULTIPLE = 8  # tensor cores want it, and there are fewer widths to check
+# Four to an octave, so that there are few to check. Tensor cores want multiples of 8.
+_WIDTHS = sorted({8, 16, 24, *(quarters * 2**octave for quarters in (4, 5, 6, 7) for octave in range(3, 20))})
 
 
 def tokens(item: Any) -> int:
@@ -28,19 +30,28 @@ def unpadded_lengths(inputs: Any, rows: int) -> np.ndarray:
     return np.zeros(rows, int) if mask is None else mask.count_nonzero(1).cpu().numpy()
 
 
+def is_text(inputs: Any, rows: int) -> bool:
+    """Whether this is a batch that `trimmed` can cut. Reading a mask on the device would make the host wait."""
+    mask = _mask(inputs, rows)
+    return mask is not None and mask.is_cpu and isinstance(inputs, dict | UserDict) and "input_ids" in inputs
+
+
 def needed_width(inputs: Any, rows: int, label_keys: list[str]) -> int | None:
-    """The width from which on a batch of text holds only padding. `None` if it has none to spare."""
-    mask = _mask(inputs, rows) if isinstance(inputs, dict | UserDict) and "input_ids" in inputs else None
-    # Reading a mask on the device would make the host wait in every step.
-    if mask is None or not mask.is_cpu or mask[:, -1].any() or not mask.any():
+    """The least of the usual widths past which a batch holds only padding. `None` if it has none to spare."""
+    if not is_text(inputs, rows) or (mask := inputs["attention_mask"])[:, -1].any() or not mask.any():
         return None
-    width = (int(mask.any(0).nonzero()[-1]) // _MULTIPLE + 1) * _MULTIPLE
+    width = _WIDTHS[bisect_right(_WIDTHS, int(mask.any(0).nonzero()[-1]))]
     if width >= mask.shape[1]:
         return None
     tails = {key: value[:, width:] for key, value in _aligned(inputs).items()}
     # A decoder's labels can go on past the mask, and a label on padding is part of the loss.
     labelled = (key := label_key(inputs, label_keys)) in tails and (tails[key] >= 0).any()
     return None if labelled or any((tail != tail[0, 0]).any() for tail in tails.values()) else width
+
+
+def widths(inputs: Any, needed: int | None) -> list[int]:
+    """All that a batch with this `needed_width` can be cut to."""
+    return [width for width in _WIDTHS if needed and needed <= width < inputs["attention_mask"].shape[1]]
 
 
 def trimmed(inputs: Any, width: int) -> Any:

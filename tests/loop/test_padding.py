@@ -8,7 +8,7 @@ from torch import nn
 from toys import build, same_weights, trained, weights_of
 
 from hf_pdd import PDDConfig, PDDTrainer
-from hf_pdd.introspect.model import needs_fixed_shapes
+from hf_pdd.introspect.model import takes_any_shape
 from hf_pdd.introspect.padding import needed_width, trimmed
 
 WIDTH = 64
@@ -50,8 +50,8 @@ def masked_mean(_, embedded, mask):
     return (embedded * mask).sum(1) / mask.sum(1)
 
 
-def texts(count=1600, tokens=False, longest=39):
-    lengths = np.random.default_rng(0).integers(2, longest + 1, count).tolist()
+def texts(count=1600, tokens=False):
+    lengths = np.random.default_rng(0).integers(2, 40, count).tolist()
     return [{"input_ids": [1 + i % 2] * n, "labels": [i % 2] * n if tokens else i % 2} for i, n in enumerate(lengths)]
 
 
@@ -87,7 +87,7 @@ def test_a_classifier_is_spared_the_padding_and_every_pass_is_counted(tmp_path, 
     trainer, steps, others = run(tmp_path, bert, in_collator=in_collator, num_train_epochs=3)
     history = trainer.pdd_history
     assert (history.datapoints, history.screened) == (sum(map(len, steps)), sum(map(len, others)))
-    assert min(filled(steps), filled(others)) > 0.55  # a third with the padding
+    assert min(filled(steps), filled(others)) > 0.6  # a third with the padding
     assert sum(mask.sum() for mask in steps) > 0.9 * 20.5 * history.datapoints
     assert widths(steps) - {WIDTH} <= widths(mask for mask in others if len(mask) == CHECKED)
 
@@ -116,31 +116,38 @@ def compiled_forward():
     return model
 
 
-@pytest.mark.parametrize(
-    ("make", "tokens"),
-    [
-        (lambda: bert(transformers.BertForTokenClassification), True),
-        (compiled_in_part, False),
-        (compiled_forward, False),
-    ],
-    ids=["an output for each token", "a compiled module", "a compiled function"],
-)
-def test_where_shapes_matter_only_the_screen_leaves_the_padding_out(tmp_path, make, tokens):
-    _, steps, others = run(tmp_path, make, tokens)
+class WordDropout(PDDTrainer):
+    def compute_loss(self, model, inputs, **kwargs):
+        if model.training:
+            inputs["input_ids"] = inputs["input_ids"] * (torch.rand(len(inputs["labels"]), WIDTH) < 0.9)
+        return super().compute_loss(model, inputs, **kwargs)
+
+
+KEEPING_THE_WIDTH = {
+    "an output for each token": {"make": lambda: bert(transformers.BertForTokenClassification), "tokens": True},
+    "a compiled module": {"make": compiled_in_part},
+    "a compiled function": {"make": compiled_forward},
+    "a user's module": {"make": lambda: Bag(masked_mean)},
+    "a user's loss": {"make": bert, "cls": WordDropout},
+    "NEFTune": {"make": bert, "neftune_noise_alpha": 5},
+}
+
+
+@pytest.mark.parametrize("case", KEEPING_THE_WIDTH)
+def test_where_shapes_may_matter_only_the_screen_leaves_the_padding_out(tmp_path, case):
+    modes = []
+    with nn.modules.module.register_module_forward_pre_hook(lambda module, _: modes.append((module, module.training))):
+        trainer, steps, others = run(tmp_path, **KEEPING_THE_WIDTH[case])
     assert widths(steps) == {WIDTH}
-    assert min(widths(mask for mask in others if len(mask) != CHECKED)) < WIDTH
+    assert filled(others[len(others) // 2 :]) > 0.7  # the first screen comes before any check
+    assert modes.count((trainer.model, True)) == len(steps)  # no check looks like a step
 
 
-@pytest.mark.parametrize("backend", ["no", "eager"])
+@pytest.mark.parametrize("backend", [None, "eager"])
 def test_a_compiler_around_the_model_needs_fixed_shapes(tmp_path, backend):
-    trainer = build(tmp_path, **{"torch_compile_backend": backend} if backend != "no" else {})
-    assert needs_fixed_shapes(trainer.model, trainer.accelerator) == (backend != "no")
-    assert needs_fixed_shapes(torch.compile(trainer.model, backend="eager"), None)
-
-
-def whole_width_in_training(module, embedded, mask):
-    assert not module.training or mask.shape[1] == WIDTH
-    return masked_mean(module, embedded, mask)
+    trainer = build(tmp_path, model=bert(), torch_compile_backend=backend)
+    assert takes_any_shape(trainer.model, trainer.accelerator) == (backend is None)
+    assert not takes_any_shape(torch.compile(trainer.model, backend="eager"), None)
 
 
 def in_blocks_of_16(module, embedded, mask):
@@ -159,10 +166,10 @@ def swaps_a_module_when_short(module, embedded, mask):
     [
         lambda: Bag(lambda _, embedded, mask: embedded.mean(1)),
         lambda: Bag(lambda _, embedded, mask: embedded.flatten(1), 4 * WIDTH),
-        lambda: Bag(whole_width_in_training),
+        lambda: Bag(in_blocks_of_16),
         lambda: Bag(swaps_a_module_when_short),
     ],
-    ids=["averages over it", "needs the whole width", "needs it in training", "changes without it"],
+    ids=["averages over it", "needs the whole width", "takes some widths", "changes without it"],
 )
 def test_a_model_that_depends_on_its_padding_keeps_it(tmp_path, make, learning_rate):
     trainer, steps, others = run(tmp_path, make, learning_rate=learning_rate)
@@ -171,24 +178,29 @@ def test_a_model_that_depends_on_its_padding_keeps_it(tmp_path, make, learning_r
     assert not hasattr(trainer.model, "dense")
 
 
-def test_a_model_that_takes_only_some_widths_is_given_no_other(tmp_path):
-    rows = [*map(padded, texts(longest=47))]
-    _, steps, others = run(tmp_path, lambda: Bag(in_blocks_of_16), data=rows, num_train_epochs=4)
-    assert min(widths(steps)) < WIDTH
-    assert all(width % 16 == 0 for width in widths([*steps, *(mask for mask in others if len(mask) != CHECKED)]))
+def test_a_model_that_has_failed_is_not_checked_again(tmp_path):
+    others = run(tmp_path, lambda: Bag(lambda _, embedded, mask: embedded.mean(1)))[2]
+    assert sum(mask.shape[1] < WIDTH for mask in others) == 1
 
 
-def test_the_users_loss_is_in_training_mode_for_real_steps_alone(tmp_path):
-    rows = []
+def test_a_model_that_comes_to_read_its_padding_gets_it_back(tmp_path):
+    class Switch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            if state.global_step == 50:
+                model.pool = lambda _, embedded, mask: embedded.mean(1)
 
-    class Noting(PDDTrainer):
-        def compute_loss(self, model, inputs, **kwargs):
-            rows.extend(inputs["labels"] if model.training else ())
-            return super().compute_loss(model, inputs, **kwargs)
+    others = run(tmp_path, lambda: Bag(masked_mean), num_train_epochs=2, extra={"callbacks": [Switch()]})[2]
+    screened = [mask for mask in others if len(mask) != CHECKED]
+    assert min(widths(screened)) < WIDTH and widths(screened[-10:]) == {WIDTH}
 
-    trainer, steps, _ = run(tmp_path, bert, cls=Noting)
-    assert min(widths(steps)) < WIDTH
-    assert len(rows) == trainer.pdd_history.datapoints
+
+def test_dynamic_padding_is_not_checked(tmp_path):
+    def collate(rows):
+        batch = pad_all(rows)
+        width = batch["attention_mask"].sum(1).max()
+        return {name: value[:, :width] if value.ndim == 2 else value for name, value in batch.items()}
+
+    assert CHECKED not in map(len, run(tmp_path, bert, data=texts(), extra={"data_collator": collate})[2])
 
 
 def test_screen_false_leaves_the_batches_alone(tmp_path):
