@@ -219,7 +219,7 @@ WORKLOADS = {
     ),
     "dbpedia": Workload("DBpedia, two layers of MiniLM", partial(_first_layers, _dbpedia), 3, 3e-4, 32),
     "agnews": Workload(
-        "AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32, seeds=FIVE_SEEDS
+        "AG News, two layers of MiniLM", partial(_first_layers, _agnews), 3, 3e-4, 32, seeds=tuple(range(10))
     ),
     "eurosat": Workload("EuroSAT, pretrained ResNet-18", _eurosat, 3, 1e-3, 64, seeds=FIVE_SEEDS),
     "fashion": _FASHION,

@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.data import DataLoader
 from toys import build, same_weights, trained, weights_of
 
-from hf_pdd import PDDConfig, PDDTrainer
+from hf_pdd import Engine, PDDConfig, PDDTrainer
 from hf_pdd.introspect.model import takes_any_shape
 from hf_pdd.introspect.padding import needed_width, trimmed
 
@@ -201,6 +202,19 @@ def test_dynamic_padding_is_not_checked(tmp_path):
         return {name: value[:, :width] if value.ndim == 2 else value for name, value in batch.items()}
 
     assert CHECKED not in map(len, run(tmp_path, bert, data=texts(), extra={"data_collator": collate})[2])
+
+
+@pytest.mark.parametrize("trim", [False, True])
+def test_a_plain_loop_gets_narrower_batches_only_if_it_asks(trim):
+    model, loader = bert(), DataLoader(texts(), 16, collate_fn=pad_all)
+    pdd = Engine(model, loader, lambda model, batch: model(**batch).loss, 1, PDDConfig(screen=True), trim=trim)
+    optimizer, masks = torch.optim.SGD(model.parameters(), 0.1), []
+    for step in filter(None, pdd.steps()):
+        masks.append(step[0]["attention_mask"])
+        pdd.backward(step[0])
+        pdd.step(optimizer)
+        optimizer.zero_grad()
+    assert (min(widths(masks)) < WIDTH) == trim
 
 
 def test_screen_false_leaves_the_batches_alone(tmp_path):
