@@ -228,20 +228,19 @@ class Clock:
 
     def _screen(self, items: dict[int, Any], window: Window) -> None:
         assert self.screener is not None
-        progress, count, failure = self.state.progress, 0, None
+        progress, failure = self.state.progress, None
         stats: Stats = {}
         try:
             offset = self.source.rank * len(window.candidates)
             stats = self.screener(items, offset, progress.heads, progress.formula, progress.widths)
-            count = len(items)
         except Exception as error:
             if self.state.config.screen:
                 error.add_note("This was in PDD's screen, a forward pass in evaluation mode. Remove screen=True.")
                 raise
             failure = f"{type(error).__name__}: {error}"
-        parts, counts, failures, heads = zip(*gather((stats, count, failure, progress.heads)), strict=True)
+        parts, failures, heads = zip(*gather((stats, failure, progress.heads)), strict=True)
         progress.heads = max(heads, key=len)
-        progress.screened += sum(counts)
+        progress.screened += sum(len(part.get("row", ())) for part in parts)
         if any(failures):
             progress.screening_cost, progress.screen_failed = None, True
             self._say(f"PDD: screening is off from here on. {next(filter(None, failures))}")

@@ -53,8 +53,10 @@ class Trimmer:
             same, rows = self._ignores_padding(sample, widths, known) if widths else (True, 0)
         tried, verdicts, counts = zip(*gather((widths, same, rows)), strict=True)
         progress.screened += sum(counts)
-        # One failure after a success may be rounding, so it is not final.
-        progress.widths = sorted(set(known).union(*tried)) if all(verdicts) else [] if known else None
+        if all(verdicts):
+            progress.widths = sorted(set(known).union(*tried))
+        else:  # One failure after a success may be rounding, so it is not final.
+            progress.widths = [] if known else None
 
     def _ignores_padding(self, sample: Batch, widths: list[int], known: list[int]) -> tuple[bool, int]:
         """Whether the rows come out the same at all `widths`, and how many rows the model got."""
