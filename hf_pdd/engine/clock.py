@@ -16,12 +16,13 @@ from ..selection.rule import KeepAll, WindowRule
 from ..tasks.base import Stats
 from . import checkpoint, messages
 from .batches import Window
+from .dry_run import DryRun, LossFunction
 from .feeder import Feeder
 from .loader import Batch
 from .planner import Planner
 from .processes import gather, on_main
 from .recorder import concatenated
-from .screen import LossFunction, Screener
+from .screen import Screener
 from .source import Source
 from .stepper import Observed, Stepper
 from .trim import Trimmer
@@ -31,7 +32,12 @@ class Clock:
     """The pieces of a step, for a loop that is not ours to write. `screen_loss` may be a reason not to screen."""
 
     def __init__(
-        self, source: Source, stepper: Stepper, screen_loss: LossFunction | str, log: Callable[[str], None]
+        self,
+        source: Source,
+        stepper: Stepper,
+        screen_loss: LossFunction | str,
+        any_width: bool,
+        log: Callable[[str], None],
     ) -> None:
         self.source, self.stepper, self.state, self.info, self._log = source, stepper, stepper.state, stepper.info, log
         self.planner = Planner(self.state, source, has_embeddings(self.info.model))
@@ -39,10 +45,10 @@ class Clock:
         self.screener, self._no_screen = None, screen_loss if isinstance(screen_loss, str) else None
         self.trimmer: Trimmer | None = None
         if callable(screen_loss) and self.state.config.screen is not False:
-            fetcher = self.feeder.loader.fetcher
-            self.screener = Screener(self.info, screen_loss, fetcher, source.layout.batch_size, source.device)
+            dry_run = DryRun(self.info, screen_loss, source.device)
+            self.screener = Screener(dry_run, self.feeder.loader.fetcher, source.layout.batch_size)
             if isinstance(self.state.rule, WindowRule) and not self.state.batch_norm:
-                self.trimmer = Trimmer(self.state, self.screener)
+                self.trimmer = Trimmer(self.state, dry_run, any_width)
         self._batches: deque[Batch] = deque()
         self._step_size = self._requested = 0
         self._serving = self._in_step = self._opened = False

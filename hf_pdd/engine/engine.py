@@ -18,8 +18,8 @@ from ..introspect.model import has_batch_norm, takes_any_shape
 from ..introspect.rows import has_fixed_rows
 from ..selection.rule import KeepAll, WindowRule
 from .clock import Clock
+from .dry_run import LossFunction
 from .probe import ModelInfo
-from .screen import LossFunction
 from .source import Source, check_loader
 from .state import RunState
 from .stepper import Stepper
@@ -71,7 +71,7 @@ class Engine(Clock):
         config, keys = or_default(config, "config"), label_keys(names)
         self.model, self.loss_fn, self.accelerator = model, loss_fn, accelerator
         bare = extract_model_from_parallel(model, keep_torch_compile=False)
-        info = ModelInfo(bare, keys, config.task, None, names, trim and takes_any_shape(model, accelerator))
+        info = ModelInfo(bare, keys, config.task, None, names)
         check_loader(loader)
         if isinstance(loader.dataset, IterableDataset):
             if not isinstance(config.build_rule(), WindowRule | KeepAll):
@@ -87,7 +87,8 @@ class Engine(Clock):
             raise ValueError("Give the run's length, as epochs or as max_steps.")
         fixed_rows, batch_norm = has_fixed_rows(loader.dataset), has_batch_norm(model)
         state = RunState(config, source.num_rows, source.layout, round_steps, steps, seed, fixed_rows, batch_norm)
-        super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, log)
+        any_width = trim and takes_any_shape(model, accelerator)
+        super().__init__(source, Stepper(info, state, accelerator), no_screen or loss_fn, any_width, log)
         self._uncalled = {"backward": "loss.backward()", "step": "optimizer.step()"}
 
     @property

@@ -31,8 +31,6 @@ class ModelInfo:
     named_task: str | None
     task: Task | None = None
     label_names: Sequence[Any] = ()
-    any_width: bool = False
-    """A training step may be given text with less padding than the collator gave it."""
     fused: bool | None = None
     """The model's own loss does not pass through the logits that it returns, as far as autograd shows."""
     loss_gap: Any = 0.0

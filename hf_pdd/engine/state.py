@@ -47,7 +47,7 @@ class Progress:
     formula: list[str] | None = None
     """As for `Screener`."""
     widths: list[int] | None = field(default_factory=list)
-    """At which the model has been seen to ignore the padding that is cut off. `None` if it does not."""
+    """At which the model has been seen to ignore the padding. `None` if it does not, or gets no text."""
     client: dict[str, Any] = field(default_factory=dict)
     """Values that the engine's caller keeps with the run."""
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..introspect import padding
 from ..introspect.rows import copied
+from .dry_run import DryRun
 from .loader import Batch
 from .probe import Probe
 from .processes import gather
-from .screen import Screener
 from .state import RunState
 
 _CHECKED_ROWS = 4
@@ -22,54 +22,66 @@ _CHECKED_ROWS = 4
 _LOGIT_TOLERANCE, _DIFFICULTY_TOLERANCE = 0.03, 0.1
 
 
+def trimmed(batch: Batch, widths: list[int] | None, label_keys: list[str]) -> Batch:
+    """`batch` at the least of `widths` that cuts off padding alone, if there is one."""
+    needed = _needed_width(batch, label_keys) if widths else None
+    fitting = [width for width in widths or () if needed and width >= needed]
+    return batch._replace(inputs=padding.trimmed(batch.inputs, min(fitting))) if fitting else batch
+
+
 @dataclass
 class Trimmer:
     """It keeps `Progress.widths`, which the screen uses too."""
 
     state: RunState
-    screener: Screener
+    dry_run: DryRun
+    any_width: bool
+    """A training step may be given text with less padding than the collator gave it."""
 
     @property
     def _in_training(self) -> bool:
         # Outputs for each token keep their shape: a `compute_loss_func` may gather or concatenate them.
         task = self.state.task
-        return self.screener.info.any_width and bool(task and task.num_classes and task.per_row_loss)
+        return self.any_width and bool(task and task.num_classes and task.per_row_loss)
 
     def __call__(self, batch: Batch) -> Batch:
         """A training batch, cut to the least checked width that holds it."""
-        return self.screener.trimmed(batch, self.state.progress.widths) if self._in_training else batch
+        return trimmed(batch, self.state.progress.widths, self.dry_run.info.keys) if self._in_training else batch
 
     def check(self, batch: Batch, most_rows: float) -> None:
         """Try the batch's shortest rows at each new width, or else at the least. Every process must call it."""
         progress, widths, same, rows = self.state.progress, [], True, 0
         if (known := progress.widths) is None:
             return
+        text, keys = padding.is_text(batch.inputs, len(batch.positions)), self.dry_run.info.keys
         # Under dynamic padding the shortest rows have some to spare, but the batch has none.
-        if self.screener.needed_width(batch) or (known and padding.is_text(batch.inputs, len(batch.positions))):
+        if text and (known or _needed_width(batch, keys)):
             sample = _shortest_rows(batch)
-            fitting = padding.widths(sample.inputs, self.screener.needed_width(sample))
+            fitting = padding.widths(sample.inputs, _needed_width(sample, keys))
             widths = [width for width in fitting if width not in known] or fitting[:1]
             widths = widths if (1 + 2 * len(widths)) * _CHECKED_ROWS <= most_rows else []
             same, rows = self._ignores_padding(sample, widths, known) if widths else (True, 0)
-        tried, verdicts, counts = zip(*gather((widths, same, rows)), strict=True)
+        tried, verdicts, counts, texts = zip(*gather((widths, same, rows, text)), strict=True)
         progress.screened += sum(counts)
-        if all(verdicts):
+        if not known and not any(texts):
+            progress.widths = None
+        elif all(verdicts):
             progress.widths = sorted(set(known).union(*tried))
         else:  # One failure after a success may be rounding, so it is not final.
             progress.widths = [] if known else None
 
     def _ignores_padding(self, sample: Batch, widths: list[int], known: list[int]) -> tuple[bool, int]:
         """Whether the rows come out the same at all `widths`, and how many rows the model got."""
-        progress, model, passes = self.state.progress, self.screener.info.model, 0
+        progress, model, passes = self.state.progress, self.dry_run.info.model, 0
         heads, modules = list(progress.heads), list(model.modules())
 
         def run(inputs: Any) -> Probe:
             nonlocal passes
             passes += 1
-            return self.screener.run(sample._replace(inputs=copied(inputs)), heads, progress.formula)[0]
+            return self.dry_run(sample._replace(inputs=copied(inputs)), heads, progress.formula)[0]
 
         same = False
-        with self.screener.without_trace(), suppress(Exception):  # the model or the loss may need the whole width
+        with self.dry_run.without_trace(), suppress(Exception):  # the model or the loss may need the whole width
             padded, cut = run(sample.inputs), {width: padding.trimmed(sample.inputs, width) for width in widths}
             # BigBird swaps its attention modules for good when it meets a short batch.
             alike = all(_alike(padded, run(inputs)) for inputs in cut.values()) and modules == list(model.modules())
@@ -79,6 +91,10 @@ class Trimmer:
                     run(cut[width])
             same = alike
         return same, passes * len(sample.positions)
+
+
+def _needed_width(batch: Batch, label_keys: list[str]) -> int | None:
+    return padding.needed_width(batch.inputs, len(batch.positions), label_keys)
 
 
 def _shortest_rows(batch: Batch) -> Batch:

@@ -1,5 +1,7 @@
 """Text that is padded to a fixed length: the padding is left out, where that changes nothing."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch.utils.data import DataLoader
 from toys import build, same_weights, trained, weights_of
 
 from hf_pdd import Engine, PDDConfig, PDDTrainer
+from hf_pdd.engine import trim
 from hf_pdd.introspect.model import takes_any_shape
 from hf_pdd.introspect.padding import needed_width, trimmed
 
@@ -287,3 +290,9 @@ def test_rows_with_choices_of_several_lengths_are_screened(tmp_path):
     rows = [{"input_ids": [[1], [2, 2]], "attention_mask": [[1], [1, 1]], "labels": 1}] * 100
     settings = {"model": bert(transformers.BertForMultipleChoice), "extra": {"data_collator": collate}}
     assert trained(tmp_path, PDDConfig(screen=True), data=rows, num_train_epochs=1, **settings).pdd_history.screened
+
+
+def test_rows_that_are_not_text_cost_one_exchange_between_processes_in_all(tmp_path):
+    with mock.patch.object(trim, "gather", wraps=trim.gather) as gather:
+        trainer = trained(tmp_path, PDDConfig(screen=True), num_train_epochs=5)
+    assert trainer.pdd_history.screened and gather.call_count == 1
