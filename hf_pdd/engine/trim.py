@@ -1,6 +1,7 @@
 """Leaving out padding that no row of a batch needs, where the model has been seen to ignore it."""
 
 import copy
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -74,21 +75,29 @@ class Trimmer:
         """Whether the rows come out the same at all `widths`, and how many rows the model got."""
         progress, model, passes = self.state.progress, self.dry_run.info.model, 0
         heads, modules = list(progress.heads), list(model.modules())
+        calls: dict[int | None, list[tuple[Any, Any]]] = defaultdict(list)
 
-        def run(inputs: Any) -> Probe:
+        def run(width: int | None) -> Probe:
             nonlocal passes
             passes += 1
-            return self.dry_run(sample._replace(inputs=copied(inputs)), heads, progress.formula)[0]
+            inputs = copied(padding.trimmed(sample.inputs, width) if width else sample.inputs)
+            with model.register_forward_pre_hook(
+                lambda _, *call: calls[width].append(copied(call)), prepend=True, with_kwargs=True
+            ):
+                return self.dry_run(sample._replace(inputs=inputs), heads, progress.formula)[0]
 
         same = False
         with self.dry_run.without_trace(), suppress(Exception):  # the model or the loss may need the whole width
-            padded, cut = run(sample.inputs), {width: padding.trimmed(sample.inputs, width) for width in widths}
+            padded = run(None)
             # BigBird swaps its attention modules for good when it meets a short batch.
-            alike = all(_alike(padded, run(inputs)) for inputs in cut.values()) and modules == list(model.modules())
+            alike = all(_alike(padded, run(width)) for width in widths) and modules == list(model.modules())
             if alike and self._in_training:
                 model.train()  # Reformer refuses other widths in training only.
-                for width in sorted(cut.keys() - known):
-                    run(cut[width])
+                # The model alone: a loss function may take training mode as the sign of a real step.
+                for args, kwargs in (call for width in widths if width not in known for call in calls[width]):
+                    passes += 1
+                    with torch.no_grad():
+                        model(*args, **kwargs)
             same = alike
         return same, passes * len(sample.positions)
 

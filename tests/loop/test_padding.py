@@ -220,6 +220,17 @@ def test_a_plain_loop_gets_narrower_batches_only_if_it_asks(trim):
     assert (min(widths(masks)) < WIDTH) == trim
 
 
+def test_a_loss_function_sees_training_mode_in_real_steps_alone(tmp_path):
+    model, trained_on = bert(), []
+
+    def loss(outputs, labels, num_items_in_batch=None):
+        trained_on.extend(labels if model.training else [])
+        return nn.functional.cross_entropy(outputs.logits, labels)
+
+    trainer, steps, _ = run(tmp_path, lambda: model, extra={"compute_loss_func": loss})
+    assert min(widths(steps)) < WIDTH and len(trained_on) == trainer.pdd_history.datapoints
+
+
 def test_screen_false_leaves_the_batches_alone(tmp_path):
     _, steps, others = run(tmp_path, lambda: bert(vocab_size=2**17), screen=False)
     assert (widths(steps), others) == ({WIDTH}, [])
