@@ -3,6 +3,8 @@
 import warnings
 from typing import Any
 
+from transformers import PreTrainedModel
+
 _TIMM_KEYS = ("input_size", "fixed_input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 _PIL_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 
@@ -29,6 +31,17 @@ def state_to_save(model: Any, state: dict[str, Any] | None) -> dict[str, Any] | 
     if not is_timm(model):
         return state
     return {key.removeprefix("timm_model."): v for key, v in (model.state_dict() if state is None else state).items()}
+
+
+def network_name(model: Any) -> str | None:
+    if not isinstance(model, PreTrainedModel):
+        return None
+    return model.config.architecture if is_timm(model) else model.config.model_type
+
+
+def input_size(processor: Any) -> list[int]:
+    """The height and width of the images that a timm model gets. Empty where the processor does not say."""
+    return list(_preprocessing(processor).get("input_size", ())[1:])
 
 
 def _complete_timm_config(model: Any, processor: Any) -> None:

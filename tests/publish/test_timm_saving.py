@@ -59,6 +59,9 @@ def test_from_scratch(hub, tmp_path, processor):
     assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric)
     trainer.push_to_hub()
     check_loads(trainer, pixels, "hf-hub:alice/sky", "alice/sky", ["day", "night"])
+    card = hub.repos["alice/sky"].files["README.md"].decode()
+    side = {"timm": 16, "vit": 24}[processor]
+    assert "A model (`test_resnet`) trained" in card and f"Its input is {side} × {side} px." in card
     assert b'timm.create_model("hf-hub:alice/sky"' in hub.repos["alice/sky"].files["README.md"]
 
 
