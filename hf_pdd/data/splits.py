@@ -130,9 +130,11 @@ def load_splits(
         return None if missing.all() else usable(found.without(missing, "that have no label"), own)
 
     train = labelled(rows, "train")
-    if train is None or len(np.unique(memberships(train.labels)[1])) < 2 - (kind == "completion"):
+    present = list(np.unique(memberships(train.labels)[1])) if train else []
+    if train is None or len(present) < 2 - (kind == "completion"):
+        found = f"only {classes.names[present[0]]!r}" if present else "no labels"
         raise ValueError(
-            f"Training needs at least two classes, and {options.dataset} has {classes.names or 'no labels'}."
+            f"Training needs at least two classes, and the training rows of {options.dataset} have {found}."
             + " Files need one folder for each class, or a table that lists them with their labels." * bool(media)
         )
     if options.eval_dataset:

@@ -10,6 +10,7 @@ from typing import Any
 from accelerate import PartialState
 from transformers import TrainingArguments
 
+from ..checkpoints import saved_checkpoints
 from ..report import COMPARISON_NAME
 from ..report.sheets import DOUBTFUL_NAME, PREDICTIONS_NAME
 from . import output, ownership
@@ -33,7 +34,7 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
     upload_due = settings.output_dir / ownership.UPLOAD_DUE_NAME
     # What fails in the first step is as a rule the input or a setting, and in the upload the Hub.
     with command_line((Exception,), when=lambda: not run.trainer.state.global_step or upload_due.exists()):
-        results = run.train()
+        results = _train_with_resume_hint(run)
     if run.trainer.is_world_process_zero():
         skipped = f" Skipped {count:,} unreadable images." if (count := results.get("skipped_images")) else ""
         names = {"eval_f1": "F1", "eval_macro_f1": "macro F1"}
@@ -43,6 +44,20 @@ def train(recipe: Recipe, argv: Sequence[str] | None = None) -> dict[str, Any]:
             f"The model, {PREDICTIONS_NAME} and {DOUBTFUL_NAME} are in {run.settings.output_dir}."
         )
     return results
+
+
+def _train_with_resume_hint(run: Run) -> dict[str, Any]:
+    try:
+        return run.train()
+    except KeyboardInterrupt:
+        settings = run.settings
+        # Before the first step, the checkpoints may be those of a run that this one was to replace.
+        resumable = run.trainer.state.global_step and saved_checkpoints(settings.output_dir)
+        if not resumable or os.environ.get("HF_PDD_TRACEBACK"):
+            raise
+        without = " without --overwrite_output_dir" * settings.options.overwrite_output_dir
+        hint = f"To resume from a checkpoint in {settings.output_dir}, repeat the command{without}."
+        raise KeyboardInterrupt(hint) from None
 
 
 def compare(recipe: Recipe, argv: Sequence[str]) -> dict[str, list[Results]]:

@@ -44,6 +44,20 @@ def test_an_interrupted_run_resumes_by_itself_to_the_same_weights(photos):
     torch.testing.assert_close(*weights, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("flags", "hint"),
+    [
+        ([], "in runs/cifar10, repeat the command.$"),
+        (["--overwrite_output_dir"], "repeat the command without --overwrite_output_dir"),
+        (["--save_strategy", "no"], "^$"),
+    ],
+)
+def test_an_interrupt_says_how_to_resume_where_there_is_a_checkpoint(photos, monkeypatch, flags, hint):
+    monkeypatch.setattr("hf_pdd.runner.run.tidy_console", lambda trainer: trainer.add_callback(Interrupt()))
+    with pytest.raises(KeyboardInterrupt, match=hint):
+        train(cifar10.RECIPE, [*TINY, "--dataset", str(photos), "--num_train_epochs", "3", *flags])
+
+
 @pytest.mark.parametrize("again", ["command", "settings"])
 def test_an_unfinished_run_of_the_first_release_keeps_its_defaults(photos, again):
     argv = [*TINY, "--dataset", str(photos), "--num_train_epochs", "3"]

@@ -222,3 +222,10 @@ def test_a_split_that_is_not_used_is_not_converted(tmp_path):
     assert (sources["validation"]()["text"], sources["train"]().features["label"].names) == (["c"], ["cold", "hot"])
     with pytest.raises(datasets.exceptions.DatasetGenerationError):
         sources["extra"]()
+
+
+def test_training_rows_of_one_class_are_refused_by_that_class(tmp_path):
+    features = Features(text=Value("string"), label=ClassLabel(names=["ant", "bee", "cat"]))
+    DatasetDict(train=Dataset.from_dict({"text": list("abcd"), "label": [1] * 4}, features)).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match=r"at least two classes.* have only 'bee'"):
+        tables(tmp_path)
