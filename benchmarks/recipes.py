@@ -41,7 +41,6 @@ def _on_a_cpu(flags: str = "") -> str:
 
 _PAPER = "--protocol paper --threshold 0.85"
 _SHORT = _on_a_cpu("--num_train_epochs 4 --per_device_train_batch_size 128")
-_SMALL = "--model resnet10t --image_size 32 --mixup 0.2 --num_train_epochs 40"
 _TINY = "--model test_resnet --image_size 32 --num_train_epochs 15 --channels_last"
 CASES = {
     "paper_fashion_mnist": Case("fashion_mnist", "fashion_mnist", _PAPER, cropped=True),
@@ -49,7 +48,7 @@ CASES = {
     "cifar10": Case("cifar10", "cifar10_png", _SHORT),
     "fashion_mnist": Case("fashion_mnist", "fashion_mnist", _SHORT),
     "eurosat": Case("image_classification", "eurosat", f"--eval_split test {_on_a_cpu('--image_size 64')}".strip()),
-    "imagenet_regime": Case("imagenet", "cifar100", f"{_SMALL} {_on_a_cpu()}".strip(), cropped=True),
+    "imagenet_regime": Case("imagenet", "cifar100", f"{_TINY} --mixup 0.2"),
     # The rule acts only on classes that pass the threshold, and here even a tiny network gets most of them there.
     "imagenet_regime_learnable": Case("imagenet", "fashion_mnist", _TINY),
 }
