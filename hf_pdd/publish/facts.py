@@ -51,7 +51,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
         loaders += ["pipeline", "timm"] if loadable.is_timm(model) else ["pipeline"]
     results, best_step = _results(trainer.state, args.load_best_model_at_end)
     # A recipe's file is published beside the card, unlike the user's own.
-    settings = SETTINGS_NAME if Path(args.output_dir, SETTINGS_NAME).is_file() else "path/to/config"
+    config = SETTINGS_NAME if Path(args.output_dir, SETTINGS_NAME).is_file() else "path/to/config"
     return CardFacts(
         name=name,
         repo_id=repo_id or f"YOUR_NAME/{name}",
@@ -76,7 +76,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
         best_step=best_step,
         class_scores=options.get("class_scores", [])[:10],
         settings=public(_settings(trainer)),
-        command=[word.replace("path/to/config", settings) for word in public_command(options.get("command") or [])],
+        command=[word.replace("path/to/config", config) for word in public_command(options.get("command") or [])],
         versions={n: d.version for n in ("hf_pdd", "transformers", "torch") for d in distributions(name=n)},
     )
 
