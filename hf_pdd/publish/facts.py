@@ -65,7 +65,7 @@ def card_facts(trainer: Any, model: Any, options: dict[str, Any]) -> CardFacts:
             "tags": [*_as_list(options.get("tags")), *(getattr(inner, "model_tags", None) or []), "pdd"],
         },
         network=loadable.network_name(inner),
-        input_size=loadable.input_size(trainer.processing_class) if loadable.is_timm(model) else [],
+        input_size=loadable.input_size(model, trainer.processing_class),
         loaders=loaders,
         prompt_end=options.get("prompt_end"),
         auto_class=f"AutoModel{head or ''}",

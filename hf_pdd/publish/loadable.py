@@ -39,9 +39,12 @@ def network_name(model: Any) -> str | None:
     return model.config.architecture if is_timm(model) else model.config.model_type
 
 
-def input_size(processor: Any) -> list[int]:
-    """The height and width of the images that a timm model gets. Empty where the processor does not say."""
-    return list(_preprocessing(processor).get("input_size", ())[1:])
+def input_size(model: Any, processor: Any) -> list[int]:
+    """The height and width in the preprocessing that a timm model is saved with. Empty for other models."""
+    if not is_timm(model):
+        return []
+    settings = _preprocessing(processor) or getattr(model.config, "pretrained_cfg", None) or {}
+    return list(settings.get("input_size", ())[1:])
 
 
 def _complete_timm_config(model: Any, processor: Any) -> None:

@@ -211,3 +211,9 @@ def test_a_run_is_not_written_among_its_classes(photos, monkeypatch):
     monkeypatch.chdir(photos / "train")
     with pytest.raises(SystemExit, match="inside the data set"):
         compare(cifar10.RECIPE, [*TINY, "--dataset", "."])
+
+
+def test_the_card_names_the_network_and_its_input(photos):
+    train(cifar10.RECIPE, [*TINY, "--dataset", str(photos), "--num_train_epochs", "1", "--image_size", "40"])
+    card = Path("runs/cifar10/README.md").read_text(encoding="utf-8")
+    assert "A model (`test_resnet`) trained" in card and "Its input is 40 × 40 px." in card
